@@ -1,0 +1,27 @@
+"""Failures that we expect. Their text is for users: the cause, then the next step."""
+
+
+class TreecastError(Exception):
+    """The job was not done."""
+
+    exit_status = 1
+
+
+class UsageError(TreecastError):
+    """An argument or a setting is wrong."""
+
+    exit_status = 2
+
+
+class Untrusted(TreecastError):
+    """Bytes from the network or the disk are malformed, forged or stale."""
+
+
+def reason(error: BaseException) -> str:
+    """The cause in words, without Python's errno prefix."""
+    return getattr(error, "strerror", None) or str(error) or type(error).__name__
+
+
+def printable(text: str) -> str:
+    """Someone else's text, made safe for a terminal or a log line."""
+    return "".join(c if c.isprintable() else "?" for c in text)

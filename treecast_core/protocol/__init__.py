@@ -1,0 +1,1 @@
+"""The control protocol: names, messages, signatures and the broker connection."""

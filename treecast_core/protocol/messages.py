@@ -1,0 +1,215 @@
+"""Every control message, with the limits that decoding enforces.
+
+Messages are MessagePack arrays. A field may be appended with a default; any other change needs a new FORMAT.
+"""
+
+from enum import StrEnum
+from typing import Annotated, TypeVar
+
+import msgspec
+from msgspec import Meta
+
+from treecast_core.errors import Untrusted
+from treecast_core.protocol.names import NAME_PATTERN, is_file_name
+
+FORMAT = 1
+MAX_MESSAGE_BYTES = 256 << 10
+MAX_FILE_BYTES = 32 << 30
+MIN_CHUNK_BYTES = 8 << 10
+MAX_CHUNK_BYTES = 1 << 20
+MAX_CHUNKS = MAX_FILE_BYTES // MAX_CHUNK_BYTES
+MAX_STRIPES = 8
+MAX_CHILDREN = 64
+MAX_ADDRESSES = 8
+MAX_SHIFTS = 16
+MAX_FLOWS = 32
+MAX_KEYS = 1000
+MAX_REVOKED = 4000
+MAX_TEXT = 300
+
+Name = Annotated[str, Meta(pattern=NAME_PATTERN)]
+Text = Annotated[str, Meta(max_length=MAX_TEXT)]
+Digest = Annotated[bytes, Meta(min_length=32, max_length=32)]
+PublicKey = Digest
+Nonce = Annotated[bytes, Meta(max_length=16)]
+Count = Annotated[int, Meta(ge=0, le=1 << 53)]
+Port = Annotated[int, Meta(ge=1, le=65535)]
+Width = Annotated[int, Meta(ge=0, le=8)]
+Address = tuple[Text, Port]
+Addresses = Annotated[tuple[Address, ...], Meta(max_length=MAX_ADDRESSES)]
+
+
+class Message(msgspec.Struct, array_like=True, frozen=True):
+    pass
+
+
+class Signed(Message, frozen=True):
+    payload: bytes
+    signature: Annotated[bytes, Meta(min_length=64, max_length=64)]
+
+
+class RoundConfig(Message, frozen=True):
+    fleet: Name
+    round: Count
+    created_ms: Count  # By the coordinator's clock, and read only by the coordinator.
+    name: str
+    size: Annotated[int, Meta(ge=0, le=MAX_FILE_BYTES)]
+    sha256: Digest
+    chunk_size: Annotated[int, Meta(ge=MIN_CHUNK_BYTES, le=MAX_CHUNK_BYTES)]
+    hashes_sha256: Digest
+    plan_sha256: Digest
+
+    def __post_init__(self) -> None:
+        if not is_file_name(self.name) or self.chunks > MAX_CHUNKS:
+            raise ValueError("the file name or the chunk count is out of range")
+
+    @property
+    def chunks(self) -> int:
+        return -(-self.size // self.chunk_size)
+
+    def chunk_length(self, index: int) -> int:
+        return min(self.chunk_size, self.size - index * self.chunk_size)
+
+
+class Peer(Message, frozen=True):
+    id: Name
+    addresses: Addresses = ()  # Empty: it can't be dialled from here. Devices know the root's address already.
+
+
+class Route(Message, frozen=True):
+    """A device's position in one stripe's tree."""
+
+    parents: Annotated[tuple[Peer, ...], Meta(min_length=1, max_length=4)]  # The parent, then the fallbacks.
+    children: Annotated[tuple[Peer, ...], Meta(max_length=MAX_CHILDREN)]
+    depth: Count
+
+
+class Coding(Message, frozen=True):
+    """One way to code chunks: in `width` byte planes, as a difference from `base` if there is one."""
+
+    width: Width
+    base: Annotated[bytes, Meta(max_length=32)] = b""
+    # From each file offset on, how far away the matching bytes of the base are.
+    shifts: Annotated[tuple[tuple[Count, int], ...], Meta(max_length=MAX_SHIFTS)] = ()
+
+    @property
+    def tag(self) -> bytes:
+        """Names the coding in a chunk frame. Raw chunks have the empty tag."""
+        return bytes([self.width]) + self.base[:7]
+
+
+class Place(Message, frozen=True):
+    """A device's part in a round. It is also the ticket that the device shows to its parents."""
+
+    config_sha256: Digest
+    round: Count
+    revision: Count
+    certificate: Digest
+    routes: Annotated[tuple[Route, ...], Meta(min_length=1, max_length=MAX_STRIPES)]
+    codings: Annotated[tuple[Coding, ...], Meta(max_length=4)] = ()  # Best first.
+    site: Text = ""
+    metered: bool = False
+    reachable: bool = False  # Its parents will dial it.
+    probe: bool = False
+    report_ms: Count = 500
+    rate: Count = 0  # Bytes a second that each stripe should bring, or 0 if nobody knows.
+    errors_seen: Count = 0
+    cancelled: bool = False
+
+
+class Assignment(Message, frozen=True):
+    """The payload of a device's `config` topic."""
+
+    config: Signed
+    place: Signed
+
+
+class Bulletin(Message, frozen=True):
+    fleet: Name
+    epoch: Nonce  # New on each of the coordinator's connections. Devices answer it with their status.
+    hosts: Annotated[tuple[Text, ...], Meta(max_length=MAX_ADDRESSES)]
+    revoked: Annotated[tuple[Digest, ...], Meta(max_length=MAX_REVOKED)]
+
+
+class KeyMessage(Message, frozen=True):
+    """The payload of the `key` topic."""
+
+    first_key: PublicKey
+    successors: Annotated[tuple[Signed, ...], Meta(max_length=MAX_KEYS)]  # Each key, signed by the one before.
+    bulletin: Signed
+
+
+class Flow(Message, frozen=True):
+    """What a receiver saw of one sender."""
+
+    sender: Name
+    rate: Count  # Bytes a second.
+    limited: bool  # The sender had more ready than the path would take.
+    probe: bool = False
+
+
+class Held(Message, frozen=True):
+    round: Count
+    sha256: Digest
+
+
+class Status(Message, frozen=True):
+    instance: Nonce  # New in each agent process.
+    online: bool = False
+    epoch: Nonce = b""
+    addresses: Addresses = ()
+    lan: Nonce = b""  # A digest of its subnet and its router's hardware address.
+    upload_limit: Count = 0  # Bytes a second, as is the next.
+    coder_speed: Count = 0
+    held: Annotated[tuple[Held, ...], Meta(max_length=8)] = ()  # Newest first.
+    round: Count = 0
+    verified_bytes: Count = 0
+    wire_bytes: Count = 0
+    failure: Text = ""
+    flows: Annotated[tuple[Flow, ...], Meta(max_length=MAX_FLOWS)] = ()
+    proof: Assignment | None = None  # Its target, for a coordinator that has lost track of rounds.
+
+
+class Kind(StrEnum):
+    BAD_CHUNK = "bad_chunk"
+    BAD_FRAME = "bad_frame"
+    PARENT_UNREACHABLE = "parent_unreachable"
+    PARENT_LOST = "parent_lost"
+    PARENT_STALLED = "parent_stalled"
+    BAD_CODING = "bad_coding"
+    BAD_BASE = "bad_base"
+    STORED_CHUNK = "stored_chunk"
+    FILE_HASH = "file_hash"
+    DISK = "disk"
+    BAD_CONFIG = "bad_config"
+    OLD_ROUND = "old_round"
+    BAD_KEY = "bad_key"
+    COMMAND = "command"
+    CLONED = "cloned"
+
+
+class ErrorReport(Message, frozen=True):
+    sequence: Count
+    round: Count
+    kind: Kind
+    chunk: Count | None = None
+    sender: Name | None = None
+    detail: Text = ""
+
+
+T = TypeVar("T")
+
+
+def encode(message: object) -> bytes:
+    return bytes([FORMAT]) + msgspec.msgpack.encode(message)
+
+
+def decode(data: bytes, kind: type[T], limit: int = MAX_MESSAGE_BYTES) -> T:
+    if len(data) > limit:
+        raise Untrusted(f"a message of {len(data)} bytes is over the limit of {limit}")
+    if data[:1] != bytes([FORMAT]):
+        raise Untrusted(f"the message is not in format {FORMAT}; is one end newer than the other?")
+    try:
+        return msgspec.msgpack.decode(data[1:], type=kind)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise Untrusted(f"the message is malformed: {error}") from None

@@ -1,0 +1,62 @@
+"""Cutting a file into chunks. A set of chunks is an integer with one bit for each."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from hashlib import file_digest, sha256
+from pathlib import Path
+from typing import BinaryIO
+
+from treecast_core.protocol.messages import MAX_CHUNK_BYTES, MIN_CHUNK_BYTES
+
+HASH_BYTES = 32
+MIN_CODED_CHUNK_BYTES = 32 << 10  # Below this, the coder's tables eat into its gain.
+
+
+def choose_chunk_size(size: int, *, coded: bool = False) -> int:
+    """Each hop waits for the hash list and for one chunk, so the wait is least when the two are equally long."""
+    balanced = 1 << round(math.log2(max(1, size * HASH_BYTES)) / 2)
+    return min(MAX_CHUNK_BYTES, max(MIN_CODED_CHUNK_BYTES if coded else MIN_CHUNK_BYTES, balanced))
+
+
+@dataclass(frozen=True)
+class Digests:
+    file: bytes
+    chunks: bytes  # The hash list: each chunk's SHA-256, in order.
+
+
+def digest(source: BinaryIO, chunk_size: int, copy: Callable[[bytes], object] | None = None) -> Digests:
+    whole, chunks = sha256(), bytearray()
+    while chunk := source.read(chunk_size):
+        whole.update(chunk)
+        chunks += sha256(chunk).digest()
+        if copy:
+            copy(chunk)
+    return Digests(whole.digest(), bytes(chunks))
+
+
+def digest_file(path: Path, chunk_size: int) -> Digests:
+    with path.open("rb") as source:
+        return digest(source, chunk_size)
+
+
+def file_sha256(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return file_digest(file, "sha256").digest()
+
+
+def hash_at(hashes: bytes, index: int) -> bytes:
+    return hashes[index * HASH_BYTES : (index + 1) * HASH_BYTES]
+
+
+def everything(count: int) -> int:
+    return (1 << count) - 1
+
+
+def stripe(index: int, stripes: int, count: int) -> int:
+    """Chunks are dealt round-robin."""
+    return (int(("0" * (stripes - 1) + "1") * (count // stripes + 1), 2) << index) & everything(count)
+
+
+def members(chunks: int) -> Iterator[int]:
+    return (index for index, bit in enumerate(reversed(f"{chunks:b}")) if bit == "1")

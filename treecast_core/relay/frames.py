@@ -1,0 +1,98 @@
+"""What travels on a link: a four-byte length, then one frame. Bytes in, frames out; no sockets here."""
+
+from collections.abc import Iterator
+from typing import Annotated
+
+import msgspec
+from msgspec import Meta
+
+from treecast_core.errors import Untrusted
+from treecast_core.protocol.messages import MAX_CHUNK_BYTES, MAX_CHUNKS, Count, Message, Nonce, Signed
+
+MAX_CONTROL_FRAME = 64 << 10
+MAX_DATA_FRAME = MAX_CHUNK_BYTES + 64  # Allowed only from a peer that we asked for chunks.
+
+
+class Subscribe(Message, frozen=True, tag=1):
+    """Send me these chunks as you verify them. It replaces the link's earlier subscription."""
+
+    ticket: Signed
+    wanted: Annotated[bytes, Meta(max_length=MAX_CHUNKS // 8)]
+    hashes: bool = False
+    again: bool = False  # Even those that you have already sent.
+    refused: Annotated[tuple[Nonce, ...], Meta(max_length=8)] = ()  # Tags of codings that did not work.
+
+
+class Unsubscribe(Message, frozen=True, tag=2):
+    pass
+
+
+class Decline(Message, frozen=True, tag=3):
+    """Ask someone else."""
+
+    round: Count
+
+
+class Heartbeat(Message, frozen=True, tag=4):
+    pass
+
+
+class Hashes(Message, frozen=True, tag=5):
+    round: Count
+    hashes: bytes
+
+
+class Chunk(Message, frozen=True, tag=6):
+    round: Count
+    index: Count
+    coding: Nonce
+    backlog: bool  # It had to wait for the link, so its arrival time shows the path's capacity.
+    data: bytes
+
+
+class Padding(Message, frozen=True, tag=7):
+    """Fills a link during a probe. An empty one ends the probe."""
+
+    backlog: bool
+    data: bytes
+
+
+class Checkup(Message, frozen=True, tag=8):
+    """Asks the root how it sees this device. The link is good for nothing else."""
+
+
+class Diagnosis(Message, frozen=True, tag=9):
+    ok: bool
+    text: str
+
+
+Frame = Subscribe | Unsubscribe | Decline | Heartbeat | Hashes | Chunk | Padding | Checkup | Diagnosis
+
+_decoder: msgspec.msgpack.Decoder[Frame] = msgspec.msgpack.Decoder(Frame)
+
+
+def pack(frame: Frame) -> bytes:
+    body = msgspec.msgpack.encode(frame)
+    return len(body).to_bytes(4) + body
+
+
+class FrameReader:
+    def __init__(self) -> None:
+        self.limit = MAX_CONTROL_FRAME
+        self._buffer = bytearray()
+
+    def feed(self, data: bytes) -> Iterator[Frame]:
+        buffer = self._buffer
+        buffer += data
+        while len(buffer) >= 4:
+            length = int.from_bytes(buffer[:4])
+            if length > self.limit:
+                raise Untrusted(f"a frame of {length} bytes is over the limit of {self.limit}")
+            if len(buffer) < 4 + length:
+                return
+            try:
+                frame = _decoder.decode(buffer[4 : 4 + length])
+            except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+                raise Untrusted(f"a frame is malformed: {error}") from None
+            del buffer[: 4 + length]
+            yield frame

@@ -1,0 +1,43 @@
+"""Measures what one link delivers. Time is an argument."""
+
+import math
+
+from treecast_core.protocol.messages import Flow
+
+MIN_SECONDS = 0.3
+MIN_BYTES = 1 << 20  # On a fast link this much is a fair sample, however short.
+BACKLOG_SHARE = 0.6
+IDLE_SECONDS = 1.0
+
+
+class Meter:
+    def __init__(self) -> None:
+        self.recent_rate = 0
+        self.probed_at = -math.inf
+        self._last_arrival = -math.inf
+        self._clear()
+
+    def _clear(self) -> None:
+        self._bytes = self._backlog_bytes = 0
+        self._seconds = self._backlog_seconds = 0.0
+
+    def arrived(self, size: int, backlog: bool, now: float) -> None:
+        gap, self._last_arrival = now - self._last_arrival, now
+        if gap == math.inf or (gap > IDLE_SECONDS and not backlog):  # A pause says nothing about the link's speed.
+            self._clear()
+            return
+        self._bytes += size
+        self._seconds += gap
+        if backlog:
+            self._backlog_bytes += size
+            self._backlog_seconds += gap
+
+    def take(self, sender: str, *, probe: bool = False) -> Flow | None:
+        """The flow since the last one taken, if there has been enough of it to judge."""
+        if self._seconds <= 0 or (self._seconds < MIN_SECONDS and self._bytes < MIN_BYTES):
+            return None
+        limited = self._backlog_seconds > BACKLOG_SHARE * self._seconds
+        rate = self._backlog_bytes / self._backlog_seconds if limited else self._bytes / self._seconds
+        self.recent_rate = int(rate)
+        self._clear()
+        return Flow(sender, self.recent_rate, limited, probe)

@@ -1,0 +1,58 @@
+"""When a child should leave its parent. Pure: time and measurements are arguments."""
+
+from dataclasses import dataclass
+from enum import Enum, auto
+
+HEARTBEAT_SECONDS = 0.5
+SILENCE_SECONDS = 2.0
+SLOWEST_RATE = 16_000  # Bytes a second: half of a 256 kbit/s uplink. We assume it until we have seen better.
+TRICKLE_RATE = 2_000
+TRICKLE_SHARE = 1 / 8
+LOSS_RECOVERY_BYTES = 64_000
+ROUND_TRIPS = 8
+
+
+class Verdict(Enum):
+    KEEP = auto()
+    SILENT = auto()
+    STALLED = auto()
+
+
+@dataclass(frozen=True)
+class Path:
+    """What a child knows of the way from its parent."""
+
+    rate: float
+    round_trip: float
+    depth: int
+    chunk_size: int
+
+    @property
+    def silence(self) -> float:
+        """How long a healthy link can be quiet: TCP takes longer to recover on slow and distant ones."""
+        return SILENCE_SECONDS + ROUND_TRIPS * self.round_trip + LOSS_RECOVERY_BYTES / max(self.rate, SLOWEST_RATE)
+
+    @property
+    def starvation(self) -> float:
+        """Deeper devices wait longer, so that a repair above them comes first and their subtree stays together."""
+        return (2 + self.depth) * self.silence + 2 * (1 + self.depth) * self.chunk_size / max(self.rate, SLOWEST_RATE)
+
+
+@dataclass
+class Watch:
+    last_heard: float
+    paid_until: float  # Each verified chunk pays for some waiting. Heartbeats pay for none.
+
+    def progress(self, size: int, expected_rate: float, now: float) -> None:
+        self.paid_until = min(now, self.paid_until + size / max(TRICKLE_RATE, expected_rate * TRICKLE_SHARE))
+
+    def excuse(self, now: float) -> None:
+        """The delay was ours: we were frozen, or our disk was behind."""
+        self.last_heard = self.paid_until = now
+
+    def judge(self, path: Path, now: float) -> Verdict:
+        if now - self.last_heard > path.silence:
+            return Verdict.SILENT
+        if now - self.paid_until > path.starvation:
+            return Verdict.STALLED
+        return Verdict.KEEP

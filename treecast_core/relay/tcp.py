@@ -1,0 +1,188 @@
+"""Links over mutual TLS, on non-blocking sockets.
+
+asyncio's TLS transport keeps 256 KiB for each connection and hides a full socket behind two more buffers. A relay
+must see at once which child can take a chunk, so it drives the TLS socket itself.
+"""
+
+import asyncio
+import socket
+import ssl
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from treecast_core.protocol.messages import Addresses
+from treecast_core.relay.link import Link, LinkEvents
+from treecast_core.system import sockets
+from treecast_core.system.daemon import Tasks, now
+from treecast_core.system.tls import RELAY_PROTOCOL, Credentials, fingerprint
+
+HANDSHAKE_SECONDS = 10
+UNSENT_BYTES = 16 << 10  # The kernel may hold this much that it has not sent; the rest waits with us.
+READS_PER_TURN = 32
+MAX_QUEUED_FRAMES = 256
+TLS_RECORD_BYTES = 16 << 10
+
+
+class TlsLink(Link):
+    def __init__(self, events: LinkEvents, sock: ssl.SSLSocket, *, dialled: bool) -> None:
+        details: Any = sock.getpeercert()
+        name = dict(pair for part in details["subject"] for pair in part)["commonName"]
+        super().__init__(events, name, fingerprint(sock.getpeercert(binary_form=True) or b""), dialled=dialled)
+        host, port = sock.getpeername()[:2]
+        self.remote = (str(sockets.parse_ip(host)), port)
+        self._socket, self._fd, self._loop = sock, sock.fileno(), asyncio.get_running_loop()
+        self._unsent: deque[bytes] = deque()
+
+    @property
+    def blocked(self) -> bool:
+        return bool(self._unsent)
+
+    def set_reading(self, reading: bool) -> None:
+        if self.closed:
+            return
+        if reading:
+            self._loop.add_reader(self._fd, self._read)
+        else:
+            self._loop.remove_reader(self._fd)
+
+    def _read(self) -> None:
+        self.last_heard = now()  # Part of a TLS record is a sign of life too.
+        records: list[bytes] = []
+        ended = False
+        try:
+            while len(records) < READS_PER_TURN and not ended:
+                records.append(self._socket.recv(TLS_RECORD_BYTES))
+                ended = not records[-1]
+        except (ssl.SSLWantReadError, ssl.SSLWantWriteError):
+            pass
+        except OSError:
+            ended = True
+        if records:
+            self.received(b"".join(records))
+        if ended:
+            self.close()
+
+    def write(self, data: bytes) -> None:
+        self._unsent.append(data)
+        if len(self._unsent) > MAX_QUEUED_FRAMES:  # It keeps asking and never reads.
+            self._loop.call_soon(self.close)
+        elif len(self._unsent) == 1 and not self._flush():
+            self._loop.add_writer(self._fd, self._on_writable)
+
+    def _flush(self) -> bool:
+        try:
+            while self._unsent:
+                sent = self._socket.send(self._unsent[0])
+                self.last_sent = now()
+                if rest := self._unsent.popleft()[sent:]:
+                    self._unsent.appendleft(rest)
+        except (ssl.SSLWantReadError, ssl.SSLWantWriteError):
+            pass
+        except OSError:
+            self._loop.call_soon(self.close)  # Not now: our caller is in the middle of sending.
+        return not self._unsent
+
+    def _on_writable(self) -> None:
+        if self._flush():
+            self._loop.remove_writer(self._fd)
+            self.events.on_drained(self)
+
+    def _release(self) -> None:
+        self._loop.remove_reader(self._fd)
+        self._loop.remove_writer(self._fd)
+        self._socket.close()
+
+
+class TlsNetwork:
+    def __init__(
+        self, credentials: Credentials, listener: socket.socket, max_handshakes: int, is_local: Callable[[], bool]
+    ) -> None:
+        self.port: int = listener.getsockname()[1]
+        self._server, self._client = credentials.relay_context(server=True), credentials.relay_context(server=False)
+        self._listener, self._max_handshakes = listener, max_handshakes
+        self._is_local = is_local  # Whether the whole fleet is on this machine, so that loopback may be dialled.
+
+    async def serve(self, events: LinkEvents) -> None:
+        tasks = Tasks()
+        tasks.spawn(self._accept_all(events, tasks))
+        with self._listener:
+            await tasks.supervise()
+
+    async def _accept_all(self, events: LinkEvents, tasks: Tasks) -> None:
+        shaking: dict[asyncio.Task[None], None] = {}
+        while True:
+            try:
+                sock, _ = await asyncio.get_running_loop().sock_accept(self._listener)
+            except OSError:  # Out of open files, or the peer has already gone.
+                await asyncio.sleep(0.1)
+                continue
+            if len(shaking) >= self._max_handshakes:  # Silent strangers must not keep the fleet out.
+                oldest = next(iter(shaking))
+                oldest.cancel()
+                del shaking[oldest]
+            task = tasks.spawn(self._accept(events, sock))
+            shaking[task] = None
+            task.add_done_callback(lambda done: shaking.pop(done, None))
+            await asyncio.sleep(0)
+
+    async def _accept(self, events: LinkEvents, sock: socket.socket) -> None:
+        with suppress(OSError):
+            async with asyncio.timeout(HANDSHAKE_SECONDS):
+                await self._open(events, sock, None)
+
+    async def dial(self, events: LinkEvents, peer: str, addresses: Addresses) -> Link:
+        async with asyncio.timeout(HANDSHAKE_SECONDS):
+            while True:
+                sock = await sockets.connect(addresses, loopback=self._is_local())
+                reached = sock.getpeername()[:2]
+                try:
+                    return await self._open(events, sock, peer)
+                except OSError:
+                    # A private address can belong to another device here; one of the rest may still be right.
+                    rest = tuple(address for address in addresses if address != reached)
+                    if not rest or rest == addresses:
+                        raise
+                    addresses = rest
+
+    async def _open(self, events: LinkEvents, plain: socket.socket, expected: str | None) -> Link:
+        with plain:
+            plain.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            plain.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, UNSENT_BYTES)
+            context = self._client if expected else self._server
+            sock = context.wrap_socket(plain, server_side=not expected, do_handshake_on_connect=False)
+        try:
+            round_trip = await _shake_hands(sock)
+            link = TlsLink(events, sock, dialled=bool(expected))
+            if sock.selected_alpn_protocol() != RELAY_PROTOCOL or expected not in (None, link.peer):
+                raise ConnectionError(f"{link.peer} answered, and is not {expected} speaking {RELAY_PROTOCOL}")
+        except BaseException:
+            sock.close()
+            raise
+        link.round_trip = round_trip
+        link.set_reading(True)
+        events.on_open(link)
+        return link
+
+
+async def _shake_hands(sock: ssl.SSLSocket) -> float:
+    """Returns the longest wait for the peer, which is about one round trip."""
+    loop, longest, ready = asyncio.get_running_loop(), 0.0, asyncio.Event()
+    while True:
+        try:
+            sock.do_handshake()
+        except ssl.SSLWantReadError:
+            loop.add_reader(sock, ready.set)
+        except ssl.SSLWantWriteError:
+            loop.add_writer(sock, ready.set)
+        else:
+            return longest
+        began = now()
+        try:
+            await ready.wait()
+        finally:
+            ready.clear()
+            loop.remove_reader(sock)
+            loop.remove_writer(sock)
+        longest = max(longest, now() - began)

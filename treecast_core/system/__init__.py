@@ -1,0 +1,1 @@
+"""The host: files, settings, sockets, the command line and systemd."""

@@ -1,0 +1,57 @@
+"""What both command lines share: the folder option, and errors without tracebacks."""
+
+import shlex
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import click
+
+from treecast_core.errors import TreecastError, reason
+from treecast_core.system.files import Role
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+class Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except BrokenPipeError:
+            raise
+        except TreecastError as error:
+            say(f"Error: {error}")
+            ctx.exit(error.exit_status)
+        except OSError as error:
+            where = f" ({error.filename})" if error.filename else ""
+            say(f"Error: {reason(error)}{where}. Check the path, its permissions and the free space, then try again.")
+            ctx.exit(1)
+
+
+class Seconds(click.FloatRange):
+    name = "seconds"
+
+    def __init__(self) -> None:
+        super().__init__(min=0)
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        seconds = super().convert(value, param, ctx)
+        return seconds if seconds == seconds else self.fail("give a number of seconds.", param, ctx)
+
+
+def folder_option(role: Role) -> Callable[[F], F]:
+    return click.option(
+        "--dir",
+        "folder",
+        metavar="FOLDER",
+        callback=lambda _context, _option, given: role.folder(given),
+        help=f"The {role.name}'s folder. Default: ${role.variable}, else {role.system_folder} or a per-user one.",
+    )
+
+
+def say(text: str) -> None:
+    click.echo(text, err=True)
+
+
+def command_line(*words: str | Path) -> str:
+    return shlex.join(map(str, words))

@@ -1,0 +1,89 @@
+"""Runs a service: logs, signals, background tasks and systemd's notifications."""
+
+import asyncio
+import logging
+import os
+import resource
+import signal
+import socket
+from collections.abc import Callable, Coroutine
+from contextlib import suppress
+from typing import Any
+
+log = logging.getLogger(__name__)
+
+Job = Coroutine[Any, Any, None]
+
+
+def run(service: Callable[[], Job]) -> None:
+    """Runs until SIGTERM or SIGINT."""
+    stamp = "" if "JOURNAL_STREAM" in os.environ else "%(asctime)s "
+    logging.basicConfig(level=logging.INFO, format=f"{stamp}%(levelname)s %(message)s")
+    most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    with suppress(ValueError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+
+    async def main() -> None:
+        task = asyncio.create_task(service())
+        for stop in (signal.SIGTERM, signal.SIGINT):
+            asyncio.get_running_loop().add_signal_handler(stop, task.cancel)
+        _feed_watchdog()
+        with suppress(asyncio.CancelledError):
+            await task
+        log.info("Stopped")
+
+    asyncio.run(main())
+
+
+def notify(state: str) -> None:
+    if path := os.environ.get("NOTIFY_SOCKET"):
+        with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as sock, suppress(OSError):
+            sock.sendto(state.encode(), "\0" + path[1:] if path.startswith("@") else path)
+
+
+def _feed_watchdog() -> None:
+    if microseconds := int(os.environ.get("WATCHDOG_USEC", 0)):
+        notify("WATCHDOG=1")
+        asyncio.get_running_loop().call_later(microseconds / 3e6, _feed_watchdog)
+
+
+def now() -> float:
+    """The loop's monotonic clock, which a simulation can replace."""
+    return asyncio.get_running_loop().time()
+
+
+class Tasks:
+    """Background tasks that end with their owner. One that crashes takes the service down, to be restarted."""
+
+    def __init__(self) -> None:
+        self._running: dict[asyncio.Task[None], None] = {}
+        self._crash: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+
+    def spawn(self, job: Job) -> asyncio.Task[None]:
+        task = asyncio.create_task(job)
+        self._running[task] = None
+        task.add_done_callback(self._reap)
+        return task
+
+    def _reap(self, task: asyncio.Task[None]) -> None:
+        del self._running[task]
+        if not task.cancelled() and (error := task.exception()) and not self._crash.done():
+            self._crash.set_exception(error)
+
+    async def supervise(self) -> None:
+        try:
+            await self._crash
+        finally:
+            for task in self._running:
+                task.cancel()
+            await asyncio.gather(*self._running, return_exceptions=True)
+
+
+async def wait_for(event: asyncio.Event, seconds: float | None) -> bool:
+    """Waits for the event or the time, whichever is first. Returns whether the event was set, and clears it."""
+    with suppress(TimeoutError):
+        async with asyncio.timeout(seconds):
+            await event.wait()
+    was_set = event.is_set()
+    event.clear()
+    return was_set

@@ -1,0 +1,82 @@
+"""Writes that survive power loss, and where each end keeps its files."""
+
+import fcntl
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from treecast_core.errors import TreecastError
+
+StrPath = str | os.PathLike[str]
+PRIVATE = 0o600
+SHARED = 0o640
+
+
+@dataclass(frozen=True)
+class Role:
+    name: str
+    variable: str
+    service: str
+
+    @property
+    def system_folder(self) -> Path:
+        return Path("/var/lib", self.service)
+
+    def folder(self, given: StrPath | None) -> Path:
+        if chosen := given or os.environ.get(self.variable):
+            return Path(chosen).expanduser().absolute()
+        if os.geteuid() == 0 or self.system_folder.exists():
+            return self.system_folder
+        return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state", self.service)
+
+
+COORDINATOR = Role("coordinator", "TREECAST_DIR", "treecast")
+AGENT = Role("agent", "TREECAST_AGENT_DIR", "treecast-agent")
+
+
+def sync(path: Path) -> None:
+    """Flushes a file, or a folder's list of names."""
+    fd = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(fd)
+    finally:
+        os.close(fd)
+
+
+def write_atomically(path: Path, data: bytes, mode: int = PRIVATE) -> None:
+    fd, scratch = tempfile.mkstemp(dir=path.parent, prefix=".new-")
+    try:
+        with open(fd, "wb") as file:
+            os.fchmod(fd, mode)
+            if os.geteuid() == 0:  # A command run with sudo must not lock the service out of its own files.
+                owner = path.parent.stat()
+                os.fchown(fd, owner.st_uid, owner.st_gid)
+            file.write(data)
+            file.flush()
+            os.fsync(fd)
+        os.replace(scratch, path)
+    finally:
+        with suppress(FileNotFoundError):
+            os.unlink(scratch)
+    sync(path.parent)
+
+
+@contextmanager
+def sole_owner(folder: Path, role: Role) -> Iterator[None]:
+    """Locks the folder itself, which works on a full or read-only disk too."""
+    fd = os.open(folder, os.O_RDONLY)
+    try:
+        try:
+            fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise TreecastError(f"Another {role.name} is already running in {folder}. Stop it first.") from None
+        yield
+    finally:
+        os.close(fd)
+
+
+def template(name: str) -> str:
+    return (Path(__file__).parent.parent / "templates" / name).read_text()

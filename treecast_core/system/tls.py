@@ -1,0 +1,78 @@
+"""Credentials on disk, and the TLS contexts made from them."""
+
+import ssl
+from dataclasses import dataclass
+from hashlib import sha256
+from pathlib import Path
+from typing import Any
+
+from treecast_core.errors import UsageError, reason
+from treecast_core.protocol.messages import FORMAT
+from treecast_core.protocol.names import BROKER_TLS_NAME
+from treecast_core.system.settings import BrokerSettings
+
+RELAY_PROTOCOL = f"treecast/{FORMAT}"
+
+
+def fingerprint(der: bytes) -> bytes:
+    return sha256(der).digest()
+
+
+class _FleetBrokerContext(ssl.SSLContext):
+    """Checks the broker by its fixed name, where paho would check the address that it dialled."""
+
+    def wrap_socket(self, *args: Any, **options: Any) -> ssl.SSLSocket:
+        return super().wrap_socket(*args, **{**options, "server_hostname": BROKER_TLS_NAME})
+
+
+@dataclass(frozen=True)
+class Credentials:
+    folder: Path
+    name: str
+
+    @property
+    def authority(self) -> Path:
+        return self.folder / "ca.crt"
+
+    @property
+    def certificate(self) -> Path:
+        return self.folder / f"{self.name}.crt"
+
+    @property
+    def key(self) -> Path:
+        return self.folder / f"{self.name}.key"
+
+    def fingerprint(self) -> bytes:
+        return fingerprint(ssl.PEM_cert_to_DER_cert(self.certificate.read_text().strip()))
+
+    def relay_context(self, *, server: bool) -> ssl.SSLContext:
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER if server else ssl.PROTOCOL_TLS_CLIENT)
+        context.check_hostname = False  # Links compare the certificate's id instead.
+        context.verify_mode = ssl.CERT_REQUIRED
+        context.set_alpn_protocols([RELAY_PROTOCOL])
+        if server:
+            context.num_tickets = 0
+        return self._loaded(context, self.authority)
+
+    def join_context(self) -> ssl.SSLContext:
+        """For devices that have no certificate yet."""
+        return self._loaded(ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), self.authority)
+
+    def broker_context(self, broker: BrokerSettings) -> ssl.SSLContext:
+        context = (ssl.SSLContext if broker.hosts else _FleetBrokerContext)(ssl.PROTOCOL_TLS_CLIENT)
+        context.hostname_checks_common_name = False  # Devices choose their own common names.
+        if broker.hosts and not broker.ca_file:
+            context.load_default_certs()
+        return self._loaded(context, self.folder / broker.ca_file if broker.ca_file else self.authority)
+
+    def _loaded(self, context: ssl.SSLContext, authority: Path) -> ssl.SSLContext:
+        context.minimum_version = ssl.TLSVersion.TLSv1_3
+        try:
+            context.load_verify_locations(authority)
+            context.load_cert_chain(self.certificate, self.key)
+        except OSError as error:
+            raise UsageError(
+                f"Cannot load {authority}, {self.certificate.name} and {self.key.name}: {reason(error)}. "
+                "Check that all three are there, whole and readable by this user."
+            ) from None
+        return context
