@@ -1,0 +1,102 @@
+"""`treecast-agent`. Each command imports what it needs, so that `latest` and `wait` start fast."""
+
+from pathlib import Path
+
+import click
+
+from edge_agent.models import Models
+from treecast_core.errors import TreecastError, UsageError
+from treecast_core.system.cli import Commands, Seconds, command_line, folder_option, say
+from treecast_core.system.files import AGENT
+
+with_folder = folder_option(AGENT)
+
+
+@click.group(cls=Commands)
+@click.version_option(package_name="treecast")
+def main() -> None:
+    """Receive models on this device, and relay them to others."""
+
+
+@main.command()
+@with_folder
+def run(folder: Path) -> None:
+    """Run the agent."""
+    from edge_agent.service import serve
+    from treecast_core.system import daemon
+
+    daemon.run(lambda: serve(folder))
+
+
+@main.command()
+@with_folder
+@click.argument("token")
+@click.option("--id", "device", help="This device's id. Default: the host name and a digest of the hardware's id.")
+def join(folder: Path, token: str, device: str | None) -> None:
+    """Enrol this device with a TOKEN from `treecast token`."""
+    import asyncio
+
+    from edge_agent import join as joining
+    from treecast_core.protocol.joining import Token
+
+    device = joining.default_id() if device is None else device
+    asyncio.run(joining.join(folder, Token.parse(token), device))
+    click.echo(device)
+    say(f"Joined. Next:\n  {command_line('treecast-agent', 'run', '--dir', folder)}")
+    say(f"or, to run it as a service:\n  {command_line('sudo', 'treecast-agent', 'install', '--dir', folder)}")
+
+
+@main.command()
+@with_folder
+@click.option("--token", help="For an image: leave this join token, and join on first boot.")
+def install(folder: Path, token: str | None) -> None:
+    """Set up and start the systemd service. The folder moves to /var/lib/treecast-agent."""
+    from edge_agent import service, settings
+    from treecast_core.protocol.joining import Token
+    from treecast_core.system import install as installer
+    from treecast_core.system.bundle import SETTINGS_FILE
+    from treecast_core.system.files import write_atomically
+
+    if token:
+        line = f"{Token.parse(token)}\n"
+        if (folder / SETTINGS_FILE).exists():
+            raise UsageError(f"{folder} is already enrolled. Leave out --token.")
+        folder.mkdir(mode=0o750, parents=True, exist_ok=True)
+        write_atomically(folder / service.TOKEN_FILE, line.encode())
+    elif not (folder / service.TOKEN_FILE).exists():
+        settings.load(folder)
+    home = installer.install(AGENT, folder)
+    say(f"Installed, with its state in {home}. Next:\n  sudo treecast-agent check")
+    say(f"To let a trainer read the models:\n  sudo usermod -aG {AGENT.service} USER")
+
+
+@main.command()
+@with_folder
+def latest(folder: Path) -> None:
+    """Print the path of the newest verified model."""
+    if not (model := Models(folder).latest()):
+        raise TreecastError(f"There is no model in {folder} yet. `treecast-agent wait` waits for one.")
+    click.echo(model.path)
+
+
+@main.command()
+@with_folder
+@click.option("--sha256", metavar="HASH", help="Wait for the model with this hash.")
+@click.option("--after", type=click.IntRange(min=0), metavar="ROUND", help="Wait for a model of a later round.")
+@click.option("--timeout", type=Seconds(), help="Give up after this long.")
+def wait(folder: Path, sha256: str | None, after: int | None, timeout: float | None) -> None:
+    """Wait for a model, and print its path."""
+    click.echo(Models(folder).wait_for(sha256, after=after, timeout=timeout).path)
+
+
+@main.command()
+@with_folder
+def check(folder: Path) -> None:
+    """Tell why this device is not getting models."""
+    from edge_agent.check import examine
+
+    healthy = True
+    for finding in examine(folder):
+        click.echo(f"{'ok  ' if finding.ok else 'FAIL'} {finding.subject:12} {finding.text}")
+        healthy &= finding.ok
+    raise SystemExit(0 if healthy else 1)

@@ -1,0 +1,49 @@
+"""Where this device is on the network."""
+
+import ipaddress
+import socket
+from contextlib import suppress
+from hashlib import sha256
+from pathlib import Path
+
+import ifaddr
+
+from treecast_core.protocol.messages import MAX_ADDRESSES, Address, Addresses
+from treecast_core.system.sockets import may_dial, parse_ip
+
+
+def addresses(towards_broker: str, port: int, announced: Address | None) -> Addresses:
+    """Ways to dial this device, likeliest first."""
+    hosts = [towards_broker]
+    if not parse_ip(towards_broker).is_loopback:
+        others = (
+            ip.ip if isinstance(ip.ip, str) else ip.ip[0] for adapter in ifaddr.get_adapters() for ip in adapter.ips
+        )
+        hosts += [host for host in others if may_dial(host, loopback=False)]
+    found = [*([announced] if announced else []), *((host, port) for host in hosts)]
+    return tuple(dict.fromkeys(found))[:MAX_ADDRESSES]
+
+
+def lan_fingerprint() -> bytes:
+    """The default router's two addresses. Homes share 192.168.1.1, but not its hardware address."""
+    with suppress(OSError):
+        for route in _table("/proc/net/route"):
+            if route[1] == "00000000":
+                router = str(ipaddress.IPv4Address(socket.ntohl(int(route[2], 16))))
+                for neighbour in _table("/proc/net/arp"):
+                    if (neighbour[0], neighbour[-1]) == (router, route[0]) and neighbour[3].strip("0:"):
+                        return sha256(f"{router} {neighbour[3]}".encode()).digest()[:8]
+    return b""
+
+
+def _table(path: str) -> list[list[str]]:
+    return [line.split() for line in Path(path).read_text().splitlines()[1:]]
+
+
+def is_this_machine(host: str) -> bool:
+    with suppress(OSError):
+        family, kind, _, _, address = socket.getaddrinfo(host, 0, type=socket.SOCK_STREAM)[0]
+        with socket.socket(family, kind) as sock:
+            sock.bind(address)
+            return True
+    return False

@@ -1,0 +1,70 @@
+"""Wires an agent to the real broker, network and disk."""
+
+import asyncio
+import logging
+import socket
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+
+from edge_agent import location, settings
+from edge_agent.agent import Agent, Memory
+from edge_agent.models import ID_FILE, Models
+from treecast_core.errors import UsageError
+from treecast_core.protocol.mqtt import MqttBroker
+from treecast_core.protocol.names import RELAY_PORT
+from treecast_core.relay.coding import measure_speed
+from treecast_core.relay.tcp import TlsNetwork
+from treecast_core.system import daemon, sockets
+from treecast_core.system.bundle import SETTINGS_FILE, device_credentials
+from treecast_core.system.files import AGENT, SHARED, sole_owner, write_atomically
+
+log = logging.getLogger(__name__)
+
+MAX_HANDSHAKES = 64
+TOKEN_FILE = "token"
+
+
+async def serve(folder: Path) -> None:
+    if not (folder / SETTINGS_FILE).exists() and (folder / TOKEN_FILE).exists():
+        await _join_on_first_boot(folder)
+    chosen, credentials = settings.load(folder), device_credentials(folder)
+    tls = credentials.broker_context(chosen.broker)
+    with sole_owner(folder, AGENT), ThreadPoolExecutor(1) as disk:
+        memory = Memory(folder, chosen, credentials.fingerprint())
+        broker = MqttBroker(chosen.broker, memory.broker_hosts, tls)
+
+        def is_local() -> bool:
+            return not broker.local_host or sockets.parse_ip(broker.local_host).is_loopback
+
+        def locate() -> tuple[tuple[tuple[str, int], ...], bytes]:
+            addresses = location.addresses(broker.local_host, network.port, chosen.announced(network.port))
+            return addresses, b"" if is_local() else location.lan_fingerprint()
+
+        network = TlsNetwork(credentials, _listen(chosen, folder), MAX_HANDSHAKES, is_local)
+        if Models(folder).device_id != chosen.id:
+            with suppress(OSError):  # A bad disk is reported with the first round.
+                write_atomically(folder / ID_FILE, f"{chosen.id}\n".encode(), SHARED)
+        agent = Agent(memory, broker, network, disk, locate, measure_speed(encoding=False))
+        log.info("Device %s of fleet %s relays on port %d", chosen.id, chosen.fleet, network.port)
+        daemon.notify("READY=1")
+        await agent.run()
+
+
+def _listen(chosen: settings.AgentSettings, folder: Path) -> socket.socket:
+    """With no port set, several agents and a coordinator can share a machine."""
+    setting = f"relay_port in {folder / SETTINGS_FILE}"
+    if chosen.relay_port:
+        return sockets.listen(chosen.relay_port, setting)
+    if not location.is_this_machine(chosen.coordinator):
+        with suppress(UsageError):
+            return sockets.listen(RELAY_PORT, setting)
+    return sockets.listen(0, setting)
+
+
+async def _join_on_first_boot(folder: Path) -> None:
+    from edge_agent.join import join_when_possible  # A running agent has no use for the X.509 code.
+
+    daemon.notify("READY=1")  # The network may take days to come, and systemd would not wait.
+    await join_when_possible(folder, (folder / TOKEN_FILE).read_text(errors="replace"))
+    await asyncio.to_thread((folder / TOKEN_FILE).unlink)
