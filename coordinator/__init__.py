@@ -1,0 +1,6 @@
+"""The server's side of treecast. Programs publish models through `Coordinator`."""
+
+from coordinator.api import Coordinator, Delivery, Progress, Result
+from treecast_core import TreecastError, UsageError
+
+__all__ = ["Coordinator", "Delivery", "Progress", "Result", "TreecastError", "UsageError"]

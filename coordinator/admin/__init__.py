@@ -1,0 +1,1 @@
+"""Changes to the coordinator's folder, which work whether or not `serve` runs."""

@@ -1,0 +1,17 @@
+"""`treecast`. Each command imports what it needs, so that `publish` and `status` start fast."""
+
+import click
+
+from coordinator.cli import fleet, inspect, publish, setup
+from treecast_core.system.cli import Commands
+
+
+@click.group(cls=Commands)
+@click.version_option(package_name="treecast")
+def main() -> None:
+    """Send a model to a fleet of devices about once, down signed trees. Try `treecast demo`."""
+
+
+for module in (setup, fleet, publish, inspect):
+    for command in module.commands.commands.values():
+        main.add_command(command)

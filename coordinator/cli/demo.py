@@ -1,0 +1,108 @@
+"""A whole fleet on loopback: real processes, a real Mosquitto and real TLS, in a folder that is removed afterwards."""
+
+import random
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from array import array
+from contextlib import ExitStack, closing, suppress
+from pathlib import Path
+
+import click
+
+from coordinator import control, history
+from coordinator.admin import mosquitto, setup
+from coordinator.admin.enrolment import Admin, describe
+from coordinator.api import Coordinator, ModelFile
+from coordinator.cli import text
+from coordinator.cli.progress import progress_display
+from coordinator.settings import CoordinatorSettings
+from treecast_core.errors import TreecastError, UsageError
+from treecast_core.relay.chunks import file_sha256
+from treecast_core.system.bundle import SETTINGS_FILE
+from treecast_core.system.cli import say
+from treecast_core.system.settings import BrokerSettings
+from treecast_core.system.sockets import listen
+
+DEVICES = [f"pi-{number}" for number in range(1, 9)]
+WEIGHTS = 1_000_000
+MIN_UPLINK_MBIT = 10
+ROUND_SECONDS = 4  # A large file gets faster links, so that it takes about this long.
+START_SECONDS = 60
+
+
+def run_demo(file: Path | None) -> None:
+    if file and not file.is_file():
+        raise UsageError(f"{file} is not a file. Give a model file, or none to use made-up weights.")
+    mosquitto.find_program()
+    mbit = max(MIN_UPLINK_MBIT, round(file.stat().st_size * 8 / 1e6 / ROUND_SECONDS) if file else 0)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with ExitStack() as stack:
+        home = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="treecast-demo-")))
+        say(f"Starting a broker, a coordinator and {len(DEVICES)} agents, each held to {mbit} Mbit/s up...")
+        coordinator = _start_fleet(stack, home, mbit)
+        if file:
+            _broadcast(coordinator, home, file, mbit)
+        else:
+            rng = random.Random(0)
+            weights = array("f", (rng.gauss(0, 0.05) for _ in range(WEIGHTS)))
+            _broadcast(coordinator, home, weights.tobytes(), mbit)
+            click.echo("\nNow a next round: every weight has moved a little, so only the differences travel.")
+            _broadcast(coordinator, home, array("f", (w + rng.gauss(0, 1e-5) for w in weights)).tobytes(), mbit)
+    say("\nStopped and cleaned up. For your own fleet, begin with:\n  treecast init --host HOST")
+
+
+def _start_fleet(stack: ExitStack, home: Path, mbit: int) -> Coordinator:
+    with listen(0, "") as one, listen(0, "") as other:
+        broker_port, relay_port = one.getsockname()[1], other.getsockname()[1]
+    coordinator = Coordinator(home / "coordinator")
+    chosen = CoordinatorSettings(
+        fleet="demo",
+        host="127.0.0.1",
+        relay_port=relay_port,
+        join_port=0,
+        metrics_port=0,
+        upload_limit_mbit=mbit,
+        broker=BrokerSettings(port=broker_port),
+    )
+    setup.init(coordinator.folder, chosen)
+    with closing(Admin(coordinator.folder)) as admin:
+        admin.enroll(DEVICES, home, describe(None, False, []))
+    log = stack.enter_context((home / "log").open("w"))
+
+    def start(*words: str | Path) -> subprocess.Popen[bytes]:
+        process = stack.enter_context(subprocess.Popen([sys.executable, "-Pm", *words], stdout=log, stderr=log))
+        stack.callback(process.terminate)
+        return process
+
+    processes = [start("coordinator", "serve", "--dir", coordinator.folder)]
+    for device in DEVICES:
+        with (home / device / SETTINGS_FILE).open("a") as settings:
+            settings.write(f"upload_limit_mbit: {mbit}\n")
+        processes.append(start("edge_agent", "run", "--dir", home / device))
+    deadline = time.monotonic() + START_SECONDS
+    while time.monotonic() < deadline and all(process.poll() is None for process in processes):
+        with suppress(control.NotServing):
+            if len(coordinator.online()) == len(DEVICES):
+                return coordinator
+        time.sleep(0.05)
+    raise TreecastError(f"The demo's fleet did not start. Its log:\n{(home / 'log').read_text()}")
+
+
+def _broadcast(coordinator: Coordinator, home: Path, model: ModelFile, mbit: int) -> None:
+    delivery = coordinator.publish(model)
+    with progress_display(f"Round {delivery.round}") as on_progress:
+        result = delivery.wait(on_progress=on_progress)
+    copies = [path for device in DEVICES for path in (home / device).glob(f"models/{result.round}-*/*")]
+    if sum(file_sha256(path).hex() == result.sha256 for path in copies) != len(DEVICES):
+        raise TreecastError(f"Not every device has the file:\n{text.missing(result)}")
+    past = history.past_round(coordinator.folder, result.round)
+    if result.round == 1:
+        click.echo(f"\n{text.trees(past.trees)}\n")
+    size = past.record.config.size
+    in_turn = len(DEVICES) * size * 8 / (mbit * 1e6)
+    click.echo(
+        f"{text.result(result)}\nAll copies check out. Sending {text.size(size)} to each in turn needs {in_turn:.1f} s."
+    )

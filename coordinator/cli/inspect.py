@@ -1,0 +1,109 @@
+"""Commands that show what is happening and what has happened."""
+
+import time
+from contextlib import suppress
+from hashlib import sha256
+from pathlib import Path
+
+import click
+
+from coordinator import control
+from coordinator.cli import text
+from coordinator.cli.options import as_json, print_json, with_folder, with_round
+
+commands = click.Group()
+WATCH_SECONDS = 1
+
+
+@commands.command()
+@with_folder
+@click.option("--all", "everyone", is_flag=True, help="List every device of a large fleet.")
+@click.option("--watch", is_flag=True, help="Show it again every second, until Ctrl-C.")
+@as_json
+def status(folder: Path, everyone: bool, watch: bool, wants_json: bool) -> None:
+    """Show the fleet."""
+    with suppress(KeyboardInterrupt):
+        while True:
+            try:
+                view = control.call(folder, control.Describe(), control.FleetView)
+            except control.NotServing:
+                from coordinator import history
+
+                view = history.last_known_fleet(folder)
+            if wants_json:
+                print_json(view)
+            else:
+                if watch:
+                    click.clear()
+                click.echo(text.fleet(view, everyone=everyone))
+            if not watch:
+                return
+            time.sleep(WATCH_SECONDS)
+
+
+@commands.command()
+@with_folder
+@with_round
+@as_json
+def show(folder: Path, number: int | None, wants_json: bool) -> None:
+    """Show a round's config and trees."""
+    from coordinator import history
+    from treecast_core.relay.chunks import hash_at
+
+    past = history.past_round(folder, number)
+    config, signed = past.record.config, past.record.signed
+    if not wants_json:
+        click.echo(f"Round {config.round}: {config.name}, {text.size(config.size)} in {config.chunks} chunks")
+        click.echo(f"sha256 {config.sha256.hex()}\n\n{text.trees(past.trees)}")
+        for note in text.first_few(past.record.plan.notes):
+            click.echo(f"Note: {note}")
+        return
+    print_json(
+        {
+            "round": config.round,
+            "name": config.name,
+            "size": config.size,
+            "sha256": config.sha256.hex(),
+            "chunk_size": config.chunk_size,
+            "chunk_sha256": [hash_at(past.hashes, index).hex() for index in range(config.chunks)],
+            "config": signed.payload.hex(),
+            "config_sha256": sha256(signed.payload).hexdigest(),
+            "signature": signed.signature.hex(),
+            "topology": past.record.topology,
+            "cancelled": past.record.cancelled,
+            "revisions": past.record.revisions,
+            "trees": [text.tree_nodes(tree, past.addresses) for tree in past.trees],
+        }
+    )
+
+
+@commands.command()
+@with_folder
+@click.option("--round", "number", type=click.IntRange(0, 1 << 53), metavar="N", help="Only this round's.")
+@as_json
+def errors(folder: Path, number: int | None, wants_json: bool) -> None:
+    """List the errors that devices have reported."""
+    from coordinator import history
+
+    found = history.errors(folder, number)
+    if wants_json:
+        print_json(found)
+        return
+    rows = [[error.round, error.device, error.kind, error.chunk, error.sender, error.detail] for error in found]
+    header = ["ROUND", "DEVICE", "KIND", "CHUNK", "SENDER", "DETAIL"]
+    click.echo("\n".join(text.table([header, *rows])) if rows else "No errors.")
+
+
+@commands.command()
+@with_folder
+@with_round
+@click.option("--out", type=click.Path(path_type=Path, dir_okay=False), help="Default: treecast-round-N.html.")
+def report(folder: Path, number: int | None, out: Path | None) -> None:
+    """Write one self-contained HTML page about a round."""
+    from coordinator import history
+    from coordinator.report import render
+
+    past = history.past_round(folder, number)
+    out = out or Path(f"treecast-round-{past.record.config.round}.html")
+    out.write_text(render(past), encoding="utf-8")
+    click.echo(out)

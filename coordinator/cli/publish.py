@@ -1,0 +1,99 @@
+"""Commands that start and stop rounds."""
+
+import re
+import sys
+import time
+from pathlib import Path
+
+import click
+
+from coordinator import api, control
+from coordinator.cli import text
+from coordinator.cli.options import as_json, print_json, split_names, with_folder, with_round
+from coordinator.cli.progress import progress_display
+from treecast_core.errors import UsageError
+from treecast_core.system.cli import Seconds, say
+
+commands = click.Group()
+
+
+def _quorum(_context: object, _option: object, given: str | None) -> int | float | None:
+    if given is None:
+        return None
+    if re.fullmatch(r"0*[1-9][0-9]{0,8}", given := given.strip()):
+        return int(given)
+    if re.fullmatch(r"[0-9]+(\.[0-9]+)? ?%", given) and 0 < float(given[:-1]) <= 100:
+        return float(given[:-1]) / 100
+    raise UsageError(f"--quorum takes a count such as 30, or a share such as 90%, not {given!r}.")
+
+
+@commands.command()
+@with_folder
+@click.argument("file", type=click.Path(path_type=Path, readable=False))
+@click.option("--to", multiple=True, metavar="ID,ID", help="Only these devices. Default: all.")
+@click.option("--site", "sites", multiple=True, callback=split_names, help="Only devices at one of these sites.")
+@click.option("--label", "labels", multiple=True, callback=split_names, help="Only devices with all of these labels.")
+@click.option("--sample", type=click.IntRange(1, 1 << 31), metavar="N", help="N at random, of those online.")
+@click.option("--seed", type=int, help="Makes --sample repeatable.")
+@click.option("--topology", type=click.Choice(["striped", "binary"]), default="striped", show_default=True)
+@click.option("--quorum", callback=_quorum, metavar="N|P%", help="How many must get it. Default: all.")
+@click.option("--grace", type=Seconds(), default=0, help="After the quorum, wait this long for the rest.")
+@click.option("--timeout", type=Seconds(), help="Default: give up only when progress has stopped.")
+@click.option("--no-wait", is_flag=True, help="Return as soon as the round has started.")
+@click.option("--dry-run", is_flag=True, help="Show the plan, and send nothing.")
+@as_json
+def publish(
+    folder: Path,
+    file: Path,
+    to: tuple[str, ...],
+    sites: list[str],
+    labels: list[str],
+    sample: int | None,
+    seed: int | None,
+    topology: str,
+    quorum: int | float | None,
+    grace: float,
+    timeout: float | None,
+    no_wait: bool,
+    dry_run: bool,
+    wants_json: bool,
+) -> None:
+    """Send FILE to the fleet, and wait until it is there."""
+    began = time.monotonic()
+    request = api.publish_request(
+        file, split_names(None, None, to) if to else None, sites, labels, sample, seed, topology, None
+    )
+    request.at_least, request.dry_run = quorum if isinstance(quorum, int) else 0, dry_run
+    started = api.submit(folder, file, request)
+    for note in text.first_few(started.notes):
+        say(f"Note: {note}")
+    if dry_run:
+        if wants_json:
+            trees = [text.tree_nodes(tree, {}) for tree in started.trees]
+            print_json({"trees": trees, "expected_seconds": started.expected_seconds, "limit": started.limit})
+        else:
+            click.echo(text.preview(started))
+        return
+    delivery = api.Delivery(folder, started, began)
+    if no_wait:
+        result = delivery.wait(quorum, timeout=0)
+    else:
+        with progress_display(f"Round {delivery.round}") as on_progress:
+            result = delivery.wait(quorum, grace, timeout, on_progress)
+    if wants_json:
+        print_json(result)
+    else:
+        click.echo(f"Round {result.round} has started: {result.sha256}" if no_wait else text.result(result))
+    if not (result.quorum_met or no_wait):
+        say(f"Error: the quorum was not met. The round goes on, and absent devices catch up.\n{text.missing(result)}")
+        sys.exit(1)
+    if result.missing and not no_wait:
+        say(text.missing(result))
+
+
+@commands.command()
+@with_folder
+@with_round
+def cancel(folder: Path, number: int | None) -> None:
+    """Stop a round. Devices that have its model keep it; the rest keep their previous one."""
+    click.echo(f"Round {control.call(folder, control.Cancel(number), int)} is cancelled.")

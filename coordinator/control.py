@@ -1,0 +1,155 @@
+"""How commands and the Python API talk to `serve`: one request and one reply on a Unix socket in its folder."""
+
+import os
+import socket
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, Literal, TypeVar
+
+import msgspec
+
+from treecast_core.errors import TreecastError, UsageError, reason
+
+SOCKET_FILE = "control.sock"
+MAX_REQUEST_BYTES = 16 << 20
+REPLY_SECONDS = 30
+
+
+class Publish(msgspec.Struct, tag=True):
+    """The open file travels beside it, so `serve` needs no right to read the user's folders."""
+
+    name: str
+    to: list[str] | None = None
+    sites: list[str] = []
+    labels: list[str] = []
+    sample: int | None = None
+    seed: int | None = None
+    topology: Literal["striped", "binary"] = "striped"
+    at_least: int = 0  # A quorum that could never be met is refused before the round starts.
+    dry_run: bool = False
+
+
+class Started(msgspec.Struct):
+    round: int
+    sha256: str
+    size: int
+    recipients: int
+    notes: list[str]
+    expected_seconds: float
+    limit: str
+    trees: list[dict[str, str]]  # Only in a dry run.
+
+
+class Watch(msgspec.Struct, tag=True):
+    """Answered as soon as `until` devices hold the file, or after `seconds`."""
+
+    round: int
+    until: int = 0
+    seconds: float = 0
+    names: bool = False
+
+
+class Standing(msgspec.Struct):
+    round: int
+    delivered: int
+    hopeful: int  # Those that may still get it without anyone's help.
+    verified_bytes: int
+    wire_bytes: int
+    saved_bytes: int
+    delivered_ids: list[str]
+    missing: dict[str, str]
+
+
+class Cancel(msgspec.Struct, tag=True):
+    round: int | None = None
+
+
+class Describe(msgspec.Struct, tag=True):
+    pass
+
+
+class Reload(msgspec.Struct, tag=True):
+    """The folder has changed."""
+
+
+class Flush(msgspec.Struct, tag=True):
+    """The registry is about to be read."""
+
+
+class DeviceView(msgspec.Struct):
+    id: str
+    online: bool
+    round: int | None
+    sha256: str | None
+    target: int | None
+    missed: int
+    site: str | None
+    labels: list[str]
+    metered: bool
+    address: str | None
+    reachable: bool | None
+    up_mbit: float | None
+    down_mbit: float | None
+    problem: str | None
+
+
+class FleetView(msgspec.Struct):
+    round: int | None
+    devices: list[DeviceView]
+    revoked: list[str]
+    up_mbit: float | None
+    notes: list[str]
+
+
+Request = Publish | Watch | Cancel | Describe | Reload | Flush
+
+
+class Reply(msgspec.Struct):
+    value: Any = None
+    error: str = ""
+    is_usage_error: bool = False
+
+
+class NotServing(TreecastError):
+    pass
+
+
+@contextmanager
+def socket_path(folder: Path) -> Iterator[str]:
+    """A socket's path may be 107 bytes long at most, so we name the folder by an open handle."""
+    fd = os.open(folder, os.O_PATH)
+    try:
+        yield f"/proc/self/fd/{fd}/{SOCKET_FILE}"
+    finally:
+        os.close(fd)
+
+
+T = TypeVar("T")
+
+
+def call(folder: Path, request: Request, answer: type[T], files: Sequence[int] = ()) -> T:
+    try:
+        with socket.socket(socket.AF_UNIX) as sock, socket_path(folder) as path:
+            sock.connect(path)
+            sock.settimeout(None if files else REPLY_SECONDS)  # Copying a file takes as long as it takes.
+            socket.send_fds(sock, [b"\0"], files)
+            sock.sendall(msgspec.msgpack.encode(request))
+            sock.shutdown(socket.SHUT_WR)
+            with sock.makefile("rb") as stream:
+                reply = msgspec.msgpack.decode(stream.read(), type=Reply)
+    except PermissionError as error:
+        raise UsageError(f"Cannot use {folder}: {reason(error)}. Join the group that owns it, or use sudo.") from None
+    except (OSError, msgspec.DecodeError):
+        raise NotServing(f"`treecast serve` is not running in {folder}. Start it, or give its --dir.") from None
+    if reply.error:
+        raise (UsageError if reply.is_usage_error else TreecastError)(reply.error)
+    return msgspec.convert(reply.value, answer)
+
+
+def notify(folder: Path, request: Reload | Flush) -> bool:
+    """Returns whether `serve` runs. If not, it finds the change when it starts."""
+    try:
+        return call(folder, request, bool)
+    except NotServing:
+        return False

@@ -1,0 +1,56 @@
+"""Reads what has happened from the registry. It works whether or not `serve` runs."""
+
+import math
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+
+from coordinator import control, settings
+from coordinator.planning.model import Tree
+from coordinator.records import ErrorRecord, Outcome, RoundRecord
+from coordinator.registry import Registry
+from coordinator.service.fleet import Fleet
+from coordinator.service.views import address_of, fleet_view
+from treecast_core.protocol.names import ROOT
+from treecast_core.system.sockets import show
+
+
+@dataclass(frozen=True)
+class PastRound:
+    record: RoundRecord
+    hashes: bytes
+    outcomes: dict[str, Outcome]
+    errors: list[ErrorRecord]
+    addresses: dict[str, str | None]
+
+    @property
+    def trees(self) -> list[Tree]:
+        """The latest plan. Recipients that were away for it are told to ask the root, and are drawn there."""
+        return [tree | {name: ROOT for name in self.outcomes if name not in tree} for tree in self.record.plan.trees]
+
+
+def _open(folder: Path) -> closing[Registry]:
+    settings.load(folder)
+    control.notify(folder, control.Flush())
+    return closing(Registry(folder))
+
+
+def past_round(folder: Path, number: int | None) -> PastRound:
+    chosen = settings.load(folder)
+    with _open(folder) as registry:
+        number = number or max(registry.round_numbers(), default=0)
+        devices = Fleet(registry.devices(), registry.totals(), 0).devices
+        addresses = {name: address_of(device) for name, device in devices.items()}
+        addresses[ROOT] = show((chosen.host, chosen.relay_port))
+        return PastRound(*registry.round(number), registry.errors(number), addresses)
+
+
+def errors(folder: Path, number: int | None) -> list[ErrorRecord]:
+    with _open(folder) as registry:
+        return registry.errors(number)
+
+
+def last_known_fleet(folder: Path) -> control.FleetView:
+    with _open(folder) as registry:
+        note = "`treecast serve` is not running, so this is what was last known."
+        return fleet_view(Fleet(registry.devices(), registry.totals(), 0), math.inf, [note])

@@ -1,0 +1,1 @@
+"""Decisions about trees and rates. Pure: no clock, socket or disk."""

@@ -1,0 +1,60 @@
+"""What the planner knows and what it returns. Rates are bytes a second."""
+
+import math
+from collections.abc import Set
+from dataclasses import dataclass
+from typing import Literal
+
+import msgspec
+
+Topology = Literal["striped", "binary"]
+Tree = dict[str, str]  # Each device's parent. A parent comes before its children, unless they hold the file.
+
+
+class Node(msgspec.Struct, frozen=True, gc=False):
+    id: str
+    up: float  # Over its WAN link, which a site shares. 0: it must not relay there.
+    down: float = math.inf
+    lan_up: float = 0
+    limit: float = math.inf  # Its upload limit, over both.
+    reachable: bool = True  # From outside its site.
+    site: str = ""
+    holds: bool = False
+    base: bytes = b""
+
+
+@dataclass(frozen=True)
+class Network:
+    root_up: float
+    nodes: list[Node]
+    broken: Set[tuple[str, str]] = frozenset()  # (parent, child) edges that must not be used.
+    round_trip: float = 0
+
+
+@dataclass(frozen=True)
+class Job:
+    size: float  # Bytes that each device has yet to receive.
+    chunk_size: float
+    topology: Topology = "striped"
+
+
+class Plan(msgspec.Struct, frozen=True):
+    trees: list[Tree]
+    unit: float  # The rate that each edge is planned to carry.
+    notes: list[str] = []
+
+
+def can_link(parent: Node, child: Node) -> bool:
+    """Either end may dial."""
+    return parent.reachable or child.reachable or same_site(parent, child)
+
+
+def same_site(one: Node, other: Node) -> bool:
+    return one.site != "" and one.site == other.site
+
+
+def children_of(tree: Tree) -> dict[str, list[str]]:
+    children: dict[str, list[str]] = {}
+    for child, parent in tree.items():
+        children.setdefault(parent, []).append(child)
+    return children

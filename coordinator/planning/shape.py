@@ -1,0 +1,106 @@
+"""Chooses how many stripes to use and how fast each runs, before any tree is built.
+
+An uplink is cut into slots of one `unit` of rate; each slot feeds one child in one tree.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from coordinator.planning.model import Job, Node
+from treecast_core.protocol.messages import MAX_CHILDREN
+
+STRIPE_COUNTS = (1, 2, 3, 4, 5, 6, 8)
+SLOWDOWNS = (1, 2 / 3, 1 / 2, 1 / 4, 1 / 8)  # Slower stripes allow wider, shallower trees.
+COST_PER_STRIPE = 0.015  # More flows share each uplink less evenly.
+HOP_SECONDS = 0.02
+MAX_EDGES = 250_000
+MIN_CHUNKS_PER_STRIPE = 4
+
+
+def slots(up: float, unit: float) -> int:
+    return int(up / unit + 1e-9)
+
+
+def device_slots(up: float, unit: float) -> int:
+    return min(MAX_CHILDREN, slots(up, unit))
+
+
+def transfer_seconds(job: Job, stripes: int, unit: float, depth: int, round_trip: float) -> float:
+    flow = job.size / (stripes * unit) * (1 + COST_PER_STRIPE * (stripes - 1))
+    return flow + max(0, depth - 1) * (min(job.chunk_size, job.size) / unit + HOP_SECONDS + round_trip / 2)
+
+
+@dataclass(frozen=True)
+class Shape:
+    stripes: int
+    unit: float
+
+
+class Supply:
+    """The uplinks that can feed some receivers, counted by kind so that fleet size hardly matters."""
+
+    def __init__(self, source_up: float, nodes: list[Node]) -> None:
+        self._source_up = source_up
+        self._kinds = Counter((node.up, node.reachable, node.holds) for node in nodes)
+        self._receivers = sum(count for (_, _, holds), count in self._kinds.items() if not holds)
+        self._hidden = sum(n for (_, reachable, holds), n in self._kinds.items() if not holds and not reachable)
+        self._fastest_down = max((node.down for node in nodes if not node.holds), default=math.inf)
+
+    def suffices(self, shape: Shape, share: float = 1) -> bool:
+        """Whether there are slots enough, with devices giving `share` of their uplinks."""
+        total = reachable_slots = at_sources = slots(self._source_up, shape.unit)
+        for (up, reachable, holds), count in self._kinds.items():
+            offered = count * device_slots(up * share, shape.unit)
+            total += offered
+            reachable_slots += offered * reachable
+            at_sources += offered * (holds and (reachable or self._hidden < self._receivers))
+        k = shape.stripes
+        return at_sources >= k and total >= k * self._receivers and reachable_slots >= k * self._hidden
+
+    def fastest(self, stripes: int) -> Shape:
+        low = self._source_up / (stripes * max(1, self._receivers))  # A star always works.
+        high = min(self._fastest_down / stripes, max([self._source_up, *(up for up, _, _ in self._kinds)]))
+        if high <= low or self.suffices(Shape(stripes, high)):
+            return Shape(stripes, high)
+        for _ in range(24):
+            middle = math.sqrt(low * high)
+            low, high = (middle, high) if self.suffices(Shape(stripes, middle)) else (low, middle)
+        return Shape(stripes, low)
+
+    def best(self, job: Job, round_trip: float) -> Shape:
+        return min(
+            self._candidates(job),
+            key=lambda shape: transfer_seconds(job, shape.stripes, shape.unit, self._depth(shape), round_trip),
+        )
+
+    def _candidates(self, job: Job) -> Iterator[Shape]:
+        yield Shape(1, min(self._fastest_down, self._source_up / max(1, self._receivers)))
+        most = min(job.size / job.chunk_size / MIN_CHUNKS_PER_STRIPE, max(2, MAX_EDGES / max(1, self._receivers)))
+        for stripes in STRIPE_COUNTS:
+            if stripes == 1 or stripes <= most:
+                unit = self.fastest(stripes).unit
+                yield from (Shape(stripes, unit * slowdown) for slowdown in SLOWDOWNS)
+
+    def _depth(self, shape: Shape) -> int:
+        """Of a tree that gets an even share of each kind of relay, the widest on top."""
+        width, relays = float(slots(self._source_up, shape.unit)), []
+        for (up, reachable, holds), count in self._kinds.items():
+            fan = device_slots(up, shape.unit) if reachable or self._hidden < self._receivers else 0
+            if holds:
+                width += count * fan
+            elif fan:
+                relays.append([fan, count / shape.stripes])
+        relays.sort()
+        width, left, depth = width / shape.stripes, float(self._receivers), 1
+        while width < left - 0.5 and relays:
+            if relays[-1][0] == 1:  # Only chains are left.
+                return depth + math.ceil(left / width) - 1
+            left, room, width, depth = left - width, width, 0, depth + 1
+            while room > 0 and relays:
+                taken = min(room, relays[-1][1])
+                width, room, relays[-1][1] = width + taken * relays[-1][0], room - taken, relays[-1][1] - taken
+                if relays[-1][1] <= 0:
+                    relays.pop()
+        return depth

@@ -1,0 +1,90 @@
+"""What the registry stores. These are MessagePack maps: a field may be added with a default, and none renamed."""
+
+import msgspec
+
+from coordinator.planning.alignment import Option
+from coordinator.planning.model import Plan, Topology
+from coordinator.planning.rates import Downlink, Gauge
+from treecast_core.protocol.messages import Address, Addresses, Held, RoundConfig, Signed, decode
+
+
+class Enrolment(msgspec.Struct, omit_defaults=True):
+    """What the operator has said of a device."""
+
+    certificate: bytes  # DER.
+    site: str = ""
+    metered: bool = False
+    labels: list[str] = []
+    revoked: bool = False
+
+
+class Facts(msgspec.Struct, omit_defaults=True):
+    """What the coordinator has learnt of a device."""
+
+    online: bool = False
+    instance: bytes = b""
+    addresses: Addresses = ()
+    reachable: bool | None = None
+    reached_at: Address | None = None
+    round_trip: float = 0
+    public_host: str = ""
+    lan: bytes = b""
+    upload_limit: int = 0
+    coder_speed: int = 0
+    up: Gauge = msgspec.field(default_factory=Gauge)
+    lan_up: Gauge = msgspec.field(default_factory=Gauge)
+    down: Downlink = msgspec.field(default_factory=Downlink)
+    held: tuple[Held, ...] = ()
+    published: list[bytes] = []  # The latest models that were meant for it: the only bases it may use.
+    target: int = 0
+    missed: int = 0  # Rounds in a row that named it and were overtaken before it had them.
+    errors_seen: int = 0
+
+
+class Outcome(msgspec.Struct, omit_defaults=True):
+    """One device in one round. Times are seconds since the round began."""
+
+    finished: float | None = None
+    verified_bytes: int = 0
+    wire_bytes: int = 0
+    timeline: list[tuple[float, int]] = []
+
+
+class Revision(msgspec.Struct):
+    at: float
+    cause: str
+    places: int
+
+
+class RoundRecord(msgspec.Struct):
+    signed: Signed
+    topology: Topology
+    options: list[Option]
+    plan: Plan
+    revision: int = 0
+    revisions: list[Revision] = []
+    cancelled: bool = False
+    successor: int | None = None  # The round that took over when this one's number turned out to be used.
+    bound_seconds: float = 0
+
+    @property
+    def config(self) -> RoundConfig:
+        return decode(self.signed.payload, RoundConfig)
+
+
+class ErrorRecord(msgspec.Struct):
+    round: int
+    device: str
+    kind: str
+    chunk: int | None
+    sender: str | None
+    detail: str
+    time: float
+    sequence: int
+
+
+class Totals(msgspec.Struct):
+    last_round: int = 0
+    last_active: float = 0
+    root_up: Gauge = msgspec.field(default_factory=Gauge)
+    surveyed_devices: int = 0

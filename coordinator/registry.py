@@ -1,0 +1,187 @@
+"""The coordinator's database. The service and the admin commands write different columns, so both can run at once."""
+
+import sqlite3
+from collections.abc import Iterable, Iterator, Set
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from msgspec import msgpack, structs
+
+from coordinator.records import Enrolment, ErrorRecord, Facts, Outcome, RoundRecord, Totals
+from treecast_core.errors import TreecastError, UsageError
+from treecast_core.system.files import write_atomically
+
+FILE = "registry.db"
+FORMAT = 1
+KEPT_ROUNDS = 100
+KEPT_ERRORS_PER_DEVICE = 200
+
+SCHEMA = f"""
+PRAGMA journal_mode = WAL;
+CREATE TABLE devices (id TEXT PRIMARY KEY, enrolment BLOB NOT NULL, facts BLOB NOT NULL);
+CREATE TABLE revocations (certificate BLOB PRIMARY KEY, round INTEGER NOT NULL);
+CREATE TABLE tokens (id TEXT PRIMARY KEY, digest BLOB NOT NULL, expires REAL NOT NULL, enrolment BLOB NOT NULL);
+CREATE TABLE rounds (number INTEGER PRIMARY KEY, record BLOB NOT NULL, hashes BLOB NOT NULL);
+CREATE TABLE outcomes (round INTEGER, device TEXT, outcome BLOB NOT NULL, PRIMARY KEY (round, device)) WITHOUT ROWID;
+CREATE TABLE errors (
+    round INTEGER, device TEXT, kind TEXT, chunk INTEGER, sender TEXT, detail TEXT, time REAL, sequence INTEGER,
+    UNIQUE (device, sequence, round, kind)
+);
+CREATE TABLE totals (totals BLOB NOT NULL);
+PRAGMA user_version = {FORMAT};
+"""
+
+
+@dataclass
+class Changes:
+    """The service's writes, encoded on its loop and committed together on the disk's thread."""
+
+    totals: bytes
+    facts: list[tuple[bytes, str]] = field(default_factory=list)
+    rounds: list[tuple[int, bytes, bytes]] = field(default_factory=list)
+    outcomes: list[tuple[int, str, bytes]] = field(default_factory=list)
+    errors: list[ErrorRecord] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class TokenRecord:
+    id: str
+    digest: bytes
+    expires: float
+    enrolment: Enrolment  # For the devices that join with it.
+
+
+class Registry:
+    def __init__(self, folder: Path) -> None:
+        self._path = folder / FILE
+        with self._explained():
+            self._db = sqlite3.connect(
+                f"{self._path.absolute().as_uri()}?mode=rw", 30, isolation_level=None, check_same_thread=False, uri=True
+            )
+        if (found := self._rows("PRAGMA user_version")[0][0]) != FORMAT:
+            raise UsageError(
+                f"{self._path} is in format {found}, and this treecast reads format {FORMAT}. "
+                "Upgrade treecast, or restore the file from a backup."
+            )
+
+    @staticmethod
+    def create(folder: Path) -> None:
+        write_atomically(folder / FILE, b"")
+        with closing(sqlite3.connect(folder / FILE)) as db:
+            db.executescript(SCHEMA)
+            db.execute("INSERT INTO totals VALUES (?)", [msgpack.encode(Totals())])
+            db.commit()
+
+    def close(self) -> None:
+        self._db.close()
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except sqlite3.Error as error:
+            raise TreecastError(
+                f"Cannot use {self._path}: {error}. Check its permissions and the free space, or restore a backup."
+            ) from None
+
+    def _rows(self, query: str, *values: object) -> list[sqlite3.Row]:
+        with self._explained():
+            return self._db.execute(query, values).fetchall()
+
+    @contextmanager
+    def transaction(self) -> Iterator[None]:
+        self._rows("BEGIN IMMEDIATE")
+        with self._explained(), self._db:
+            yield
+
+    def copy_to(self, path: Path) -> None:
+        with self._explained(), closing(sqlite3.connect(path)) as copy:
+            self._db.backup(copy)
+
+    # Devices and tokens
+
+    def devices(self) -> dict[str, tuple[Enrolment, Facts]]:
+        rows = self._rows("SELECT id, enrolment, facts FROM devices ORDER BY id")
+        return {row[0]: (msgpack.decode(row[1], type=Enrolment), msgpack.decode(row[2], type=Facts)) for row in rows}
+
+    def enrolments(self) -> dict[str, Enrolment]:
+        rows = self._rows("SELECT id, enrolment FROM devices ORDER BY id")
+        return {row[0]: msgpack.decode(row[1], type=Enrolment) for row in rows}
+
+    def device_count(self) -> int:
+        return int(self._rows("SELECT count(*) FROM devices")[0][0])
+
+    def enrolment(self, device: str) -> Enrolment | None:
+        rows = self._rows("SELECT enrolment FROM devices WHERE id = ?", device)
+        return msgpack.decode(rows[0][0], type=Enrolment) if rows else None
+
+    def set_enrolment(self, device: str, enrolment: Enrolment) -> None:
+        query = "INSERT INTO devices VALUES (?, ?, ?) ON CONFLICT DO UPDATE SET enrolment = excluded.enrolment"
+        self._rows(query, device, msgpack.encode(enrolment), msgpack.encode(Facts()))
+
+    def add_revocation(self, certificate: bytes) -> None:
+        self._rows("INSERT OR IGNORE INTO revocations VALUES (?, ?)", certificate, self.totals().last_round)
+
+    def revocations(self) -> dict[bytes, int]:
+        """Each revoked certificate, with the last round in which it may have had a place."""
+        return {row[0]: row[1] for row in self._rows("SELECT certificate, round FROM revocations ORDER BY rowid")}
+
+    def add_token(self, token: TokenRecord) -> None:
+        values = token.id, token.digest, token.expires, msgpack.encode(token.enrolment)
+        self._rows("INSERT INTO tokens VALUES (?, ?, ?, ?)", *values)
+
+    def remove_token(self, token_id: str) -> bool:
+        return bool(self._rows("DELETE FROM tokens WHERE id = ? RETURNING id", token_id))
+
+    def tokens(self) -> list[TokenRecord]:
+        rows = self._rows("SELECT id, digest, expires, enrolment FROM tokens ORDER BY expires")
+        return [TokenRecord(row[0], row[1], row[2], msgpack.decode(row[3], type=Enrolment)) for row in rows]
+
+    # Rounds and errors
+
+    def totals(self) -> Totals:
+        return msgpack.decode(self._rows("SELECT totals FROM totals")[0][0], type=Totals)
+
+    def round_numbers(self) -> list[int]:
+        return [row[0] for row in self._rows("SELECT number FROM rounds ORDER BY number")]
+
+    def round(self, number: int) -> tuple[RoundRecord, bytes, dict[str, Outcome]]:
+        """Its record, its hash list and its recipients."""
+        rows = self._rows("SELECT record, hashes FROM rounds WHERE number = ?", min(number, 1 << 62))
+        if not rows:
+            known = self.round_numbers()
+            advice = f"The latest is round {known[-1]}." if known else "Start one with `treecast publish FILE`."
+            raise TreecastError(f"There is no record of {f'round {number}' if number else 'any round'}. {advice}")
+        outcomes = self._rows("SELECT device, outcome FROM outcomes WHERE round = ?", number)
+        decoded = {row[0]: msgpack.decode(row[1], type=Outcome) for row in outcomes}
+        return msgpack.decode(rows[0][0], type=RoundRecord), rows[0][1], decoded
+
+    def errors(self, round_number: int | None = None) -> list[ErrorRecord]:
+        rows = self._rows("SELECT * FROM errors WHERE ?1 IS NULL OR round = ?1 ORDER BY rowid", round_number)
+        return [ErrorRecord(*row) for row in rows]
+
+    def commit(self, changes: Changes) -> None:
+        with self.transaction():
+            self._db.execute("UPDATE totals SET totals = ?", [changes.totals])
+            self._db.executemany("UPDATE devices SET facts = ? WHERE id = ?", changes.facts)
+            self._db.executemany(
+                "INSERT INTO rounds VALUES (?, ?, ?) ON CONFLICT DO UPDATE SET record = excluded.record", changes.rounds
+            )
+            self._db.executemany("INSERT OR REPLACE INTO outcomes VALUES (?, ?, ?)", changes.outcomes)
+            self._add_errors(changes.errors)
+
+    def _add_errors(self, errors: Iterable[ErrorRecord]) -> None:
+        self._db.executemany("INSERT OR IGNORE INTO errors VALUES (?,?,?,?,?,?,?,?)", map(structs.astuple, errors))
+        self._db.executemany(  # The bound is for each device, so that a noisy one pushes out nobody else's.
+            "DELETE FROM errors WHERE rowid IN "
+            "(SELECT rowid FROM errors WHERE device = ? ORDER BY rowid DESC LIMIT -1 OFFSET ?)",
+            [(device, KEPT_ERRORS_PER_DEVICE) for device in {error.device for error in errors}],
+        )
+
+    def forget_old_rounds(self, live: Set[int]) -> None:
+        old = [[number] for number in self.round_numbers()[:-KEPT_ROUNDS] if number not in live]
+        if old:
+            with self.transaction():
+                self._db.executemany("DELETE FROM rounds WHERE number = ?", old)
+                self._db.executemany("DELETE FROM outcomes WHERE round = ?", old)

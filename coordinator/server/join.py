@@ -1,0 +1,74 @@
+"""Lets devices that hold a token enrol themselves."""
+
+import asyncio
+import logging
+import socket
+from collections.abc import Awaitable, Callable
+from contextlib import closing, suppress
+from pathlib import Path
+
+from coordinator.admin.enrolment import Admin
+from coordinator.settings import credentials
+from treecast_core.errors import TreecastError, Untrusted
+from treecast_core.protocol.joining import MAX_JOIN_BYTES, Bundle, JoinReply, JoinRequest
+from treecast_core.protocol.messages import decode, encode
+from treecast_core.system.daemon import now
+from treecast_core.system.sockets import read_message, write_message
+
+log = logging.getLogger(__name__)
+
+JOIN_SECONDS = 10
+JOINS_PER_SECOND, JOIN_BURST = 10, 250  # A whole site may boot at once behind one address.
+REFUSALS_PER_SECOND, REFUSAL_BURST = 0.2, 10
+MAX_ADDRESSES = 10_000
+
+
+class Allowance:
+    """A token bucket for each source address, so that one cannot use up another's."""
+
+    def __init__(self, rate: float, burst: int) -> None:
+        self._cost, self._slack = 1 / rate, (burst - 1) / rate
+        self._paid_until: dict[str, float] = {}
+
+    def has_room(self, address: str, time: float) -> bool:
+        return self._paid_until.get(address, time) <= time + self._slack
+
+    def spend(self, address: str, time: float) -> None:
+        self._paid_until[address] = max(time, self._paid_until.pop(address, time)) + self._cost
+        if len(self._paid_until) > MAX_ADDRESSES:
+            del self._paid_until[next(iter(self._paid_until))]
+
+
+async def serve(folder: Path, listener: socket.socket, on_joined: Callable[[str], Awaitable[None]]) -> None:
+    joins, refusals = Allowance(JOINS_PER_SECOND, JOIN_BURST), Allowance(REFUSALS_PER_SECOND, REFUSAL_BURST)
+    one_at_a_time = asyncio.Lock()
+
+    def admit(request: JoinRequest) -> Bundle:
+        with closing(Admin(folder)) as admin:
+            return admin.admit(request)
+
+    async def decide(address: str, request: JoinRequest) -> JoinReply:
+        if not (joins.has_room(address, now()) and refusals.has_room(address, now())):
+            return JoinReply(refusal="Too many joins from this address. Try again in a minute.", try_again=True)
+        joins.spend(address, now())
+        try:
+            async with one_at_a_time:
+                bundle = await asyncio.to_thread(admit, request)
+        except TreecastError as error:
+            refusals.spend(address, now())
+            log.warning("Refused a join from %s: %s", address, error)
+            return JoinReply(refusal=str(error))
+        log.info("%s joined from %s", request.device, address)
+        await on_joined(request.device)
+        return JoinReply(bundle)
+
+    async def answer(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        with closing(writer), suppress(OSError, EOFError, Untrusted):
+            request = decode(await asyncio.wait_for(read_message(reader, MAX_JOIN_BYTES), JOIN_SECONDS), JoinRequest)
+            write_message(writer, encode(await decide(writer.get_extra_info("peername")[0], request)))
+            await writer.drain()
+
+    tls = credentials(folder).join_context()
+    server = await asyncio.start_server(answer, sock=listener, ssl=tls, ssl_handshake_timeout=JOIN_SECONDS)
+    with closing(server):
+        await asyncio.Event().wait()

@@ -1,0 +1,89 @@
+"""`treecast serve`."""
+
+import asyncio
+import logging
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from pathlib import Path
+
+from coordinator import control, settings
+from coordinator.admin import mosquitto
+from coordinator.registry import Registry
+from coordinator.server import control as control_server
+from coordinator.server import join, metrics
+from coordinator.server.broker import Mosquitto
+from coordinator.service.service import Service
+from treecast_core.protocol.mqtt import MqttBroker
+from treecast_core.relay.coding import measure_speed
+from treecast_core.relay.tcp import TlsNetwork
+from treecast_core.system import daemon, sockets
+from treecast_core.system.cli import command_line
+from treecast_core.system.files import COORDINATOR, sole_owner
+
+log = logging.getLogger(__name__)
+
+MAX_HANDSHAKES = 512
+BULLETIN_SECONDS = 0.1  # Time for a revocation to reach the devices before the broker restarts.
+
+
+async def serve(folder: Path, *, run_broker: bool) -> None:
+    chosen, credentials = settings.load(folder), settings.credentials(folder)
+    where = folder / settings.SETTINGS_FILE
+    with (
+        sole_owner(folder, COORDINATOR),
+        closing(Registry(folder)) as registry,
+        ThreadPoolExecutor(1) as registry_disk,
+        ThreadPoolExecutor(1) as model_disk,
+    ):
+        if not chosen.broker.hosts:
+            mosquitto.write_files(folder, chosen)
+        own_broker = Mosquitto(folder, chosen.broker.port) if run_broker and not chosen.broker.hosts else None
+        broker = MqttBroker(
+            chosen.broker, lambda: chosen.broker.hosts or ["127.0.0.1"], credentials.broker_context(chosen.broker)
+        )
+        is_local = sockets.is_loopback(chosen.host)
+        network = TlsNetwork(
+            credentials, sockets.listen(chosen.relay_port, f"relay_port in {where}"), MAX_HANDSHAKES, lambda: is_local
+        )
+        join_listener = sockets.listen(chosen.join_port, f"join_port in {where}") if chosen.join_port else None
+        if own_broker:
+            await own_broker.start()
+        service = Service(
+            folder, chosen, registry, broker, network, (registry_disk, model_disk), measure_speed(encoding=True)
+        )
+
+        async def handle(request: control.Request, files: list[int]) -> object:
+            match request:
+                case control.Publish():
+                    return await service.publish(request, files[0])
+                case control.Watch():
+                    return await service.watch(request)
+                case control.Cancel():
+                    return await service.rounds.cancel(request.round)
+                case control.Describe():
+                    return service.describe()
+                case control.Flush():
+                    await service.ledger.save()
+                case control.Reload():
+                    if await service.reload() and own_broker:
+                        await asyncio.sleep(BULLETIN_SECONDS)
+                        await own_broker.evict()
+            return True
+
+        def on_ready() -> None:
+            daemon.notify("READY=1")
+            log.info(
+                "Serving fleet %s at %s. Next: %s",
+                chosen.fleet,
+                chosen.host,
+                command_line("treecast", "publish", "--dir", folder, "FILE"),
+            )
+
+        if own_broker:
+            service.tasks.spawn(own_broker.supervise())
+        if chosen.metrics_port:
+            metrics.start(service, folder)
+        if join_listener:
+            service.tasks.spawn(join.serve(folder, join_listener, service.welcome))
+        service.tasks.spawn(control_server.serve(folder, handle, on_ready))
+        await service.run()

@@ -1,0 +1,78 @@
+"""The root of every tree: the same relay as a device's, holding every chunk of every live round."""
+
+import asyncio
+import logging
+from concurrent.futures import Executor
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from treecast_core.errors import reason
+from treecast_core.protocol.messages import Flow
+from treecast_core.protocol.names import ROOT
+from treecast_core.protocol.trust import Trust
+from treecast_core.relay import chunks
+from treecast_core.relay.frames import Checkup, Diagnosis, Frame
+from treecast_core.relay.link import Link, Network
+from treecast_core.relay.node import Relay
+from treecast_core.relay.share import Share
+from treecast_core.relay.upload import Absent
+from treecast_core.system.daemon import Tasks
+
+if TYPE_CHECKING:
+    from coordinator.service.service import Service
+
+log = logging.getLogger(__name__)
+
+CACHE_BYTES = 32 << 20
+SPARE_LINKS = 64
+GREETING_SECONDS = 3
+
+
+class Root(Relay):
+    def __init__(self, service: "Service", network: Network, tasks: Tasks, disk: Executor) -> None:
+        self.trust = Trust(service.settings.fleet, b"", service.signer.public_key)
+        self._service, self._disk = service, disk
+        super().__init__(self, network, tasks, CACHE_BYTES, service.fleet.root_limit)
+
+    def share_for(self, round_number: int) -> Share | Absent:
+        live = self._service.rounds.live.get(round_number)
+        if not live or live.record.cancelled or live.failure:
+            return Absent.GONE
+        if not live.share:
+            path = self._service.snapshots.path(live.config.sha256)
+            live.share = Share(live.config, live.config_sha256, path, self._disk)
+            live.share.hashes, live.share.have = live.hashes, chunks.everything(live.config.chunks)
+        return live.share
+
+    def base_path(self, sha256: bytes) -> Path | None:
+        snapshots = self._service.snapshots
+        return snapshots.path(sha256) if sha256 in snapshots.present else None
+
+    def doubt_base(self, sha256: bytes) -> None:
+        self._service.doubt_snapshot(sha256)
+
+    def on_rot(self, share: Share, index: int, error: OSError | None) -> None:
+        if (live := self._service.rounds.live.get(share.config.round)) and not live.failure:
+            cause = reason(error) if error else f"chunk {index} has changed"
+            live.failure = f"the coordinator's copy of the file is damaged ({cause}); publish it again"
+            log.error("Round %d: %s", live.number, live.failure)
+
+    def on_probed(self, flow: Flow) -> None:
+        self._service.learn(ROOT, [flow])
+
+    def on_open(self, link: Link) -> None:
+        super().on_open(link)
+        if not link.closed:
+            self._service.survey.on_link(link)
+            asyncio.get_running_loop().call_later(GREETING_SECONDS, self._close_if_spare, link)
+
+    def _close_if_spare(self, link: Link) -> None:
+        """Most links to a large fleet were only a check or a greeting."""
+        if len(self._links) > SPARE_LINKS and not self.upload.serves(link):
+            link.close()
+
+    def on_frame(self, link: Link, frame: Frame) -> None:
+        if isinstance(frame, Checkup):
+            link.send(Diagnosis(*self._service.diagnose(link.peer)))
+        else:
+            super().on_frame(link, frame)

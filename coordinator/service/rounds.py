@@ -1,0 +1,265 @@
+"""Starts rounds, keeps their plans good, and retires them. Nothing is sent before it is committed."""
+
+import asyncio
+import logging
+import time
+from collections import Counter
+from hashlib import sha256
+from typing import TYPE_CHECKING
+
+from msgspec import msgpack
+
+from coordinator.control import Publish, Started
+from coordinator.planning import planner
+from coordinator.planning.forecast import bound_seconds, forecast
+from coordinator.planning.model import Network, Plan, Topology
+from coordinator.records import Outcome, Revision, RoundRecord
+from coordinator.service.device import Device
+from coordinator.service.places import Placer, must_send
+from coordinator.service.round import Round, make_job
+from coordinator.service.snapshots import Appraisal, Snapshot
+from treecast_core.errors import TreecastError, UsageError
+from treecast_core.protocol.messages import Assignment, RoundConfig, encode
+from treecast_core.protocol.names import ROOT
+from treecast_core.protocol.trust import Label
+from treecast_core.relay.chunks import Digests
+from treecast_core.system.daemon import now, wait_for
+from treecast_core.system.files import sync
+
+if TYPE_CHECKING:
+    from coordinator.service.service import Service
+
+log = logging.getLogger(__name__)
+
+MAX_BASES = 8
+REMEMBERED_MODELS = 4
+RETIRED_ROUNDS = 16
+KEPT_REVISIONS = 100
+PROBE_REPORTS_SECONDS = 1.1
+RATES_MOVED = "link rates changed"
+PLACES_PER_TURN = 200
+
+
+class Rounds:
+    def __init__(self, service: "Service") -> None:
+        self.live: dict[int, Round] = {}  # Each is some device's target.
+        self.retired: dict[int, Round] = {}  # The last few, for those who still wait on them.
+        self._service, self._fleet, self._ledger = service, service.fleet, service.ledger
+        self._lock, self._unsettled = asyncio.Lock(), asyncio.Event()
+        for device in self._fleet.enrolled():
+            if number := device.facts.target:
+                if number not in self.live:
+                    live = self.live[number] = Round(*self._ledger.registry.round(number))
+                    live.is_saved = True
+                self.live[number].members[device.id] = device
+
+    def find(self, number: int) -> Round | None:
+        return self.live.get(number) or self.retired.get(number)
+
+    # Starting
+
+    def _bases(self, recipients: list[Device]) -> list[bytes]:
+        held = Counter(base for device in recipients for base in device.bases)
+        return [base for base, _ in held.most_common() if base in self._service.snapshots.present][:MAX_BASES]
+
+    def _first_plan(
+        self, recipients: list[Device], appraisal: Appraisal, sha: bytes, topology: Topology
+    ) -> tuple[Network, Plan, Started]:
+        network = self._fleet.network(recipients, self._fleet.totals.last_round + 1, sha, now())
+        job = make_job(appraisal.size, appraisal.chunk_size, appraisal.options, topology)
+        plan = planner.plan(network, job)
+        expected = forecast(network, job, plan)
+        limit = (
+            f"{expected.limit} ({expected.limit_rate * 8 / 1e6:.3g} Mbit/s)" if expected.limit_rate else expected.limit
+        )
+        return (
+            network,
+            plan,
+            Started(0, sha.hex(), appraisal.size, len(recipients), plan.notes, expected.seconds, limit, []),
+        )
+
+    async def publish(self, request: Publish, fd: int) -> Started:
+        recipients, snapshots = self._fleet.select(request), self._service.snapshots
+        if request.at_least > len(recipients):
+            raise UsageError(f"A quorum of {request.at_least} is more than the {len(recipients)} recipients. Lower it.")
+        bases = self._bases(recipients)
+        if request.dry_run:
+            appraisal = await asyncio.to_thread(snapshots.appraise, fd, bases)
+            _, plan, preview = self._first_plan(recipients, appraisal, b"", request.topology)
+            preview.trees = plan.trees
+            return preview
+        snapshot = await asyncio.to_thread(snapshots.take, fd, bases)
+        async with self._lock:
+            await self._ledger.on_disk(lambda: snapshots.keep(snapshot))
+            started = await self._start([device.id for device in recipients], snapshot, request.name, request.topology)
+            await asyncio.to_thread(sync, snapshots.path(snapshot.digests.file))  # While the first chunks travel.
+            await self._retire()
+        return started
+
+    async def _start(self, names: list[str], snapshot: Snapshot, name: str, topology: Topology) -> Started:
+        fleet, appraisal, sha = self._fleet, snapshot.appraisal, snapshot.digests.file
+        recipients = [fleet.devices[name] for name in names if not fleet.devices[name].enrolment.revoked]
+        network, plan, started = self._first_plan(recipients, appraisal, sha, topology)
+        started.round = fleet.totals.last_round = fleet.totals.last_round + 1
+        config = RoundConfig(
+            self._service.settings.fleet,
+            started.round,
+            time.time_ns() // 1_000_000,
+            name,
+            appraisal.size,
+            sha,
+            appraisal.chunk_size,
+            sha256(snapshot.digests.chunks).digest(),
+            sha256(msgpack.encode(plan.trees)).digest(),
+        )
+        options = [option for option in appraisal.options if option.coding.base != sha]
+        signed = self._service.signer.sign(Label.CONFIG, encode(config))
+        record = RoundRecord(signed, topology, options, plan, bound_seconds=bound_seconds(network, config.size))
+        live = self.live[config.round] = Round(
+            record, snapshot.digests.chunks, {each.id: Outcome() for each in recipients}
+        )
+        live.unsaved = set(live.outcomes)
+        for device in recipients:
+            self._move(device, live)
+        log.info("Round %d: %s, %d bytes, to %d devices", live.number, name, config.size, len(recipients))
+        self._service.survey.stand_back()
+        await self._send(live, network, plan, "start")
+        return started
+
+    def _move(self, device: Device, live: Round) -> None:
+        facts = device.facts
+        if before := self.live.get(facts.target):
+            facts.missed += not before.record.cancelled and before.outcomes[device.id].finished is None
+            self.release(device, "relays moved on to a newer round")
+        facts.target, device.failure, live.members[device.id] = live.number, "", device
+        facts.published = list(dict.fromkeys([live.config.sha256, *device.bases, *facts.published]))[:REMEMBERED_MODELS]
+        self._fleet.touch(device)
+
+    def release(self, device: Device, why: str) -> None:
+        """The device takes no more part in its present target."""
+        if (live := self.live.get(device.facts.target)) and live.members.pop(device.id, None):
+            live.places.pop(device.id, None)
+            self.unsettle(live, why)
+
+    async def _retire(self) -> None:
+        for number in [number for number, live in self.live.items() if not live.members]:
+            retired = self.retired[number] = self.live.pop(number)
+            retired.share, retired.audiences = None, {}
+        while len(self.retired) > max(1, min(RETIRED_ROUNDS, 20_000 // len(self._fleet.devices))):
+            del self.retired[min(self.retired)]
+        self._service.root.review()
+        bases = {option.coding.base for live in self.live.values() for option in live.record.options if live.is_active}
+        behind = [device for live in self.live.values() for device in live.members.values() if not live.is_done(device)]
+        wanted = bases | {live.config.sha256 for live in self.live.values()}
+        wanted |= {device.facts.held[0].sha256 for device in behind if device.facts.held}
+        numbers = set(self.live)
+
+        def tidy() -> None:
+            self._service.snapshots.prune(wanted)
+            self._ledger.registry.forget_old_rounds(numbers)
+
+        await self._ledger.on_disk(tidy)
+
+    async def reissue(self, live: Round) -> None:
+        """Its number turned out to be used, by rounds that a restored backup did not know of."""
+        async with self._lock:
+            if live.members and not live.record.cancelled:
+                config, record = live.config, live.record
+                appraisal = Appraisal(config.size, config.chunk_size, record.options)
+                snapshot = Snapshot(appraisal, Digests(config.sha256, live.hashes), None)
+                record.successor, live.is_saved = self._fleet.totals.last_round + 1, False
+                self._ledger.save_soon([live])
+                await self._start(list(live.members), snapshot, config.name, record.topology)
+                await self._retire()
+
+    async def cancel(self, number: int | None) -> int:
+        async with self._lock:
+            number = self._fleet.totals.last_round if number is None else number
+            if not (live := self.live.get(number)):
+                raise TreecastError(f"Round {number} is not any device's target, so there is nothing to cancel.")
+            live.record.cancelled = True
+            await self._revise(live, "cancelled", force=True)
+            self._service.root.review()
+            return number
+
+    # Steering
+
+    def unsettle(self, live: Round | None, why: str) -> None:
+        if live and (why != RATES_MOVED or not live.unsettled):
+            live.unsettled = why
+            self._unsettled.set()
+
+    async def send_all_again(self, why: str) -> None:
+        """Signs every live round afresh: after a restart, or with a new key."""
+        async with self._lock:
+            for live in list(self.live.values()):
+                live.record.signed = self._service.signer.sign(Label.CONFIG, live.record.signed.payload)
+                live.places.clear()
+                await self._revise(live, why, force=True)
+
+    async def steer_forever(self) -> None:
+        while True:
+            await wait_for(self._unsettled, None)
+            await asyncio.sleep(0.02)  # Bad news comes in batches.
+            looked_at = 0
+            for live in list(self.live.values()):
+                if live.unsettled == RATES_MOVED and now() < live.probing_until:
+                    self._unsettled.set()
+                elif live.unsettled:
+                    why, live.unsettled, looked_at = live.unsettled, "", looked_at + len(live.members)
+                    try:
+                        async with self._lock:
+                            await self._revise(live, why, force=len(live.places) < len(live.members))
+                    except TreecastError as error:
+                        log.error("%s", error)
+                        self.unsettle(live, why)
+                        await asyncio.sleep(1)
+            await asyncio.sleep(0.1 + looked_at / 2000)  # Planning must leave time to hear what comes of it.
+
+    async def _revise(self, live: Round, why: str, *, force: bool) -> None:
+        if force or live.is_active:
+            network = self._fleet.network(live.members.values(), live.number, live.config.sha256, now())
+            job = live.job([node.id for node in network.nodes if not node.holds])
+            await self._send(live, network, planner.replan(network, job, live.record.plan), why)
+
+    async def _send(self, live: Round, network: Network, plan: Plan, why: str) -> None:
+        """Sends a place to each member whose part has changed."""
+        service, record, is_first = self._service, live.record, not live.record.revisions
+        drawn = record.plan
+        live.adopt(plan)
+        record.revision += 1
+        placer = Placer(live, network, service.coder_speed, rates_known=self._fleet.totals.root_up.rate is not None)
+        places = {name: placer.place(device, may_probe=is_first) for name, device in live.members.items()}
+        changed = {
+            name: place
+            for name, place in places.items()
+            if must_send(live.places.get(name), place, holds=live.members[name].holds(live.config.sha256))
+        }
+        if not is_first and all(node.holds for node in network.nodes):
+            record.plan = drawn  # Nothing travels any more, so keep the trees that did the work.
+        if not changed:
+            return
+        record.revisions = [*record.revisions, Revision(live.elapsed, why, len(changed))][-KEPT_REVISIONS:]
+        live.is_saved, live.report_seconds = False, placer.report_seconds
+        self._ledger.save_soon([live])
+        try:
+            await self._ledger.save()
+        except TreecastError:
+            self.unsettle(live, why)
+            raise
+        if not is_first:
+            log.info("Round %d: %d new places (%s)", live.number, len(changed), why)
+        if any(place.probe for place in changed.values()):
+            live.probing_until = now() + PROBE_REPORTS_SECONDS + 4 * network.round_trip
+        service.root.review()
+        if not record.cancelled:
+            service.root.call(child for stripe in range(len(plan.trees)) for child in placer.children(ROOT, stripe))
+        # Those nearest the root go first: everyone else waits for them.
+        order = sorted(changed, key=lambda name: min(route.depth for route in changed[name].routes))
+        for count, name in enumerate(order, 1):
+            if device := live.members.get(name):
+                place = live.places[name] = changed[name]
+                device.assignment = encode(Assignment(record.signed, service.signer.sign(Label.PLACE, encode(place))))
+                service.send_assignment(device)
+            if count % PLACES_PER_TURN == 0:
+                await asyncio.sleep(0)
