@@ -13,6 +13,7 @@ from treecast_core.protocol.messages import Place, Status
 from treecast_core.relay.share import Share
 
 TIMELINE_STEPS = 16
+SETTLING_SECONDS = 0.2
 
 
 def make_job(size: int, chunk_size: int, options: list[Option], topology: Topology) -> Job:
@@ -38,6 +39,7 @@ class Round:
         self.report_seconds = 0.5
         self.unsaved: set[str] = set()
         self.is_saved = False
+        self._steady_from: dict[str, float] = {}
         self._progress = asyncio.Event()
 
     @property
@@ -114,9 +116,13 @@ class Round:
             return "offline"
         return device.failure or self.failure
 
-    def adopt(self, plan: Plan) -> None:
+    def audience(self, sender: str, lan: bool, now: float) -> set[str]:
+        """Nobody, just after a change: reports from before and after it would add up to nonsense."""
+        return self.audiences.get((sender, lan), set()) if now > self._steady_from.get(sender, 0) else set()
+
+    def adopt(self, plan: Plan, now: float) -> None:
         """Also notes who will be reporting on each sender: its children, or for a leaf the parent that it probes."""
-        self.record.plan, self.audiences = plan, {}
+        self.record.plan, before, self.audiences = plan, self.audiences, {}
         receiving = {name for name, device in self.members.items() if not device.holds(self.config.sha256)}
         for tree in plan.trees:
             for parent, children in children_of(tree).items():
@@ -126,6 +132,9 @@ class Round:
         for leaf, parent in plan.trees[0].items():
             if leaf not in senders:
                 self.audiences[leaf, self._share_a_site(parent, leaf)] = {parent}
+        for key, audience in self.audiences.items() if before else ():
+            if not audience <= before.get(key, set()):
+                self._steady_from[key[0]] = now + self.report_seconds + SETTLING_SECONDS
 
     def _share_a_site(self, one: str, other: str) -> bool:
         sites = [self.members[name].site if name in self.members else "" for name in (one, other)]

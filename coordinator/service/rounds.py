@@ -226,7 +226,7 @@ class Rounds:
         """Sends a place to each member whose part has changed."""
         service, record, is_first = self._service, live.record, not live.record.revisions
         drawn = record.plan
-        live.adopt(plan)
+        live.adopt(plan, now())
         record.revision += 1
         placer = Placer(live, network, service.coder_speed, rates_known=self._fleet.totals.root_up.rate is not None)
         places = {name: placer.place(device, may_probe=is_first) for name, device in live.members.items()}

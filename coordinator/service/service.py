@@ -223,7 +223,7 @@ class Service:
             if sender == ROOT and self.survey.probed:
                 return self.survey.probed
             # The root's other rounds count only if they show up: most are waiting for absent devices.
-            found = (live.audiences.get((sender, lan), set()) for live in reversed(latest))
+            found = (live.audience(sender, lan, now()) for live in reversed(latest))
             return next((listeners for listeners in found if receiver in listeners), set())
 
         max_age = 1 + 1.5 * max((live.report_seconds for live in latest), default=1)

@@ -21,6 +21,8 @@ from treecast_core.system.daemon import now
 
 MAX_LOAD_BYTES = 1 << 20
 LIMIT_SLACK_SECONDS = 0.02  # Timers fire late; this much of the lost time is made up.
+LEAD_SECONDS = 0.05
+LAG_SECONDS = 0.2
 PROBE_SECONDS = 0.7
 PROBE_BYTES = 2 << 20
 PADDING = bytes(8 << 10)
@@ -59,6 +61,9 @@ class Outlet:
     hashes_sent: bool = False
     backlog: bool = False
     throttles: int = 0
+    rate: int = 0  # What the plan promises this child, if it knows.
+    due: float = 0  # When its next frame is due, at that rate.
+    yielding: bool = False
     load_chunks: int = 2
     padding_left: int | None = None
     padding_until: float = 0
@@ -85,7 +90,7 @@ class Upload:
         self._turns: dict[Outlet, None] = {}
         self._to_load: dict[Outlet, None] = {}
         self._load_wanted = asyncio.Event()
-        self._free_at = 0.0
+        self._free_at = self._contended_until = 0.0
         self._throttles = 0
         self._timer: asyncio.TimerHandle | None = None
 
@@ -127,6 +132,8 @@ class Upload:
             outlet.sent, outlet.hashes_sent, outlet.load_chunks = 0, False, 2
         outlet.share, outlet.coding = share, self._choose_coding(share, place, request)
         outlet.owed = int.from_bytes(request.wanted, "little") & chunks.everything(share.config.chunks) & ~outlet.sent
+        stripes = (chunks.stripe(index, len(place.routes), share.config.chunks) for index in range(len(place.routes)))
+        outlet.rate, outlet.due = place.rate * sum(bool(stripe & outlet.owed) for stripe in stripes), now()
         outlet.ready = deque(chunks.members(outlet.owed & share.have))
         self._wake(outlet)
 
@@ -195,17 +202,35 @@ class Upload:
             outlet = next(iter(self._turns))
             del self._turns[outlet]
             outlet.backlog |= outlet.link.blocked or outlet.throttles != self._throttles
-            if outlet.link.blocked:
+            if not self._may_send(outlet):
                 continue
             if not (frame := self._next_chunk(outlet) or self._next_padding(outlet)):
-                outlet.backlog = False
+                outlet.backlog, outlet.due = False, max(outlet.due, now())
                 continue
             data = pack(frame)
             outlet.link.write(data)
             self.sent_bytes += len(data)
+            if outlet.rate:
+                outlet.due = min(max(outlet.due, now() - 2 * LAG_SECONDS), now() + LEAD_SECONDS) + len(data) / outlet.rate
             if self._limit:
                 self._free_at = max(self._free_at, now() - LIMIT_SLACK_SECONDS) + len(data) / self._limit
             self._enqueue(outlet)
+
+    def _may_send(self, outlet: Outlet) -> bool:
+        """TCP favours near children, and counts a link with two stripes as one. So while one child is behind its
+        planned rate, the others keep to theirs."""
+        if outlet.rate and outlet.backlog and outlet.due < now() - LAG_SECONDS:
+            self._contended_until = now() + LAG_SECONDS
+        if outlet.link.blocked or outlet.yielding:
+            return False
+        if outlet.rate and now() < self._contended_until and outlet.due > now() + LEAD_SECONDS:
+            outlet.yielding = True
+            asyncio.get_running_loop().call_at(outlet.due - LEAD_SECONDS / 2, self._stop_yielding, outlet)
+        return not outlet.yielding
+
+    def _stop_yielding(self, outlet: Outlet) -> None:
+        outlet.yielding = False
+        self._wake(outlet)
 
     def _next_chunk(self, outlet: Outlet) -> Frame | None:
         if not (share := outlet.share) or share.hashes is None:

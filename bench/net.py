@@ -1,0 +1,192 @@
+"""A shaped network on one machine: a namespace for each host, and one for the switches. It has no route out.
+
+Host 0 is the coordinator. Needs root, iproute2 and nftables; delays need vde-switch and vde-wirefilter.
+"""
+
+import os
+import signal
+import subprocess
+import tempfile
+import time
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, replace
+
+GOODPUT = 1448 / 1514  # TCP payload in an Ethernet frame.
+
+
+@dataclass(frozen=True)
+class Link:
+    up: float  # Mbit/s.
+    down: float = 50
+    nat: bool = False  # It drops connections that come from outside its site.
+    site: int = 0  # 0 is the open network.
+    delay_ms: int = 0  # In each direction.
+
+
+WAN = Link(10, 20)
+
+
+def uniform(count, up=10, **options):
+    return [Link(up, **options)] * (count + 1)
+
+
+def mixed(count, ups=(2, 20, 4, 8), root=40):
+    return [Link(root), *(Link(ups[index % len(ups)]) for index in range(count))]
+
+
+def behind_nat(links, every):
+    return [replace(link, nat=host > 0 and host % every == 0) for host, link in enumerate(links)]
+
+
+def sites(count, each):
+    return [Link(20), *(Link(50, nat=True, site=1 + index // each) for index in range(count * each))]
+
+
+def bound(links, size):
+    """The least seconds in which any scheme can move `size` bytes to every device."""
+    root, *devices = links
+    if site_count := len({link.site for link in devices} - {0}):
+        mbit = min(root.up / site_count, WAN.down)
+    else:
+        mbit = min(root.up, min(link.down for link in devices), sum(link.up for link in links) / len(devices))
+    return size * 8 / (mbit * 1e6 * GOODPUT)
+
+
+def batch(tool, namespace, lines):
+    where = ["-n", namespace] if namespace else []
+    subprocess.run([tool, *where, "-batch", "-"], input="\n".join(lines), text=True, check=True)
+
+
+def shaper(device, mbit):
+    return f"qdisc replace dev {device} root tbf rate {mbit}mbit burst {max(8000, int(mbit * 500))} latency 80ms"
+
+
+class Net(ExitStack):
+    """With `routers`, each site is a real home network: 192.168.1.x behind a router that translates addresses."""
+
+    def __init__(self, links, routers=False):
+        super().__init__()
+        self.links, self.routers = links, routers
+        self.hosts = range(len(links))
+        self._tag = f"tc{os.urandom(3).hex()}"
+        self._hub = self.namespace("hub")
+        self._sites = sorted({link.site for link in links} - {0})
+
+    def namespace(self, host):
+        return f"{self._tag}-{host}"
+
+    def ip(self, host):
+        if self.routers and (site := self.links[host].site):
+            return f"192.168.1.{2 + [link.site for link in self.links[:host]].count(site)}"
+        return f"198.18.{host // 200}.{host % 200 + 1}"
+
+    def __enter__(self):
+        with ExitStack() as undo:
+            undo.push(self)
+            routers = [f"router{site}" for site in self._sites] if self.routers else []
+            for name in map(self.namespace, ["hub", *routers, *self.hosts]):
+                subprocess.run(["ip", "netns", "add", name], check=True)
+                self.callback(subprocess.run, ["ip", "netns", "del", name])
+            for site in [0, *self._sites]:
+                batch("ip", self._hub, [f"link add br{site} type bridge", f"link set br{site} up"])
+            for site in self._sites:
+                self._add_site(site)
+            for host in self.hosts:
+                self._add_host(host)
+            undo.pop_all()
+        return self
+
+    def _add_site(self, site):
+        """`in` sends into the site and `out` sends out of it."""
+        if self.routers:
+            router = self.namespace(f"router{site}")
+            pairs = [f"link add in{site} type veth peer name wan netns {router}"]
+            pairs += [f"link add out{site} type veth peer name lan netns {router}"]
+        else:
+            pairs = [f"link add in{site} type veth peer name out{site}"]
+        batch("ip", self._hub, [*pairs, f"link set in{site} master br0 up", f"link set out{site} master br{site} up"])
+        batch("tc", self._hub, [shaper(f"in{site}", WAN.down)])
+        if not self.routers:
+            batch("tc", self._hub, [shaper(f"out{site}", WAN.up)])
+            return
+        addresses = [f"addr add 198.18.200.{site}/16 dev wan", "addr add 192.168.1.1/24 dev lan"]
+        batch("ip", router, [*addresses, "link set wan up", "link set lan up"])
+        self.run(f"router{site}", "sysctl", "-qw", "net.ipv4.ip_forward=1")
+        rules = 'table ip nat { chain out { type nat hook postrouting priority 100; oifname "wan" masquerade; }; }'
+        self.run(f"router{site}", "nft", "-f", "-", input=rules)
+
+    def _add_host(self, host):
+        link, port, inside = self.links[host], f"p{host}", self.namespace(host)
+        lines = [f"link add {port} type veth peer name eth0 netns {inside}", f"link set {port} master br{link.site} up"]
+        batch("ip", self._hub, [*lines, f"link add up{host} type ifb", f"link set up{host} up"])
+        # Both directions queue in the hub: a drop in the sender's own queue would reset its connections.
+        redirect = f"filter add dev {port} parent ffff: u32 match u32 0 0 action mirred egress redirect dev up{host}"
+        shaping = [shaper(port, link.down), shaper(f"up{host}", link.up), f"qdisc add dev {port} ingress", redirect]
+        batch("tc", self._hub, shaping)
+        lines = ["link set lo up", "link set eth0 gso_max_size 7500 up"]
+        if self.routers and link.site:
+            lines += [f"addr add {self.ip(host)}/24 dev eth0", "route add default via 192.168.1.1"]
+        else:
+            lines += [f"addr add {self.ip(host)}/16 dev eth0", "route replace 198.18.0.0/16 dev eth0 congctl cubic"]
+        batch("ip", inside, lines)
+        if link.nat and not self.routers:
+            near = [other for other in self.hosts if other == host or 0 != self.links[other].site == link.site]
+            allow = f"ip saddr {{ {', '.join(map(self.ip, near))} }} accept"
+            drop = 'iifname "eth0" tcp flags & (syn|ack) == syn drop'
+            rules = f"table inet f {{ chain i {{ type filter hook input priority 0; {allow}; {drop}; }}; }}"
+            self.run(host, "nft", "-f", "-", input=rules)
+        if link.delay_ms:
+            self._delay(host)
+
+    def _delay(self, host):
+        """Not every kernel has netem, so the host's cable runs through wirefilter."""
+        near, far, own = f"near{host}", f"far{host}", f"own{host}"
+        lines = [f"tuntap add {near} mode tap", f"tuntap add {far} mode tap", f"link add {own} up type bridge"]
+        lines += [f"link set {device} master {own} up" for device in (near, f"p{host}")]
+        batch("ip", self._hub, [*lines, f"link set {far} master br{self.links[host].site} up"])
+        switch = f"{self.enter_context(tempfile.TemporaryDirectory())}/switch"
+        quiet = {"stdin": subprocess.PIPE, "stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+        self.spawn("hub", "vde_switch", "--hub", "--tap", near, "--sock", switch, **quiet)
+        while not os.path.exists(f"{switch}/ctl"):
+            time.sleep(0.01)
+        self.spawn("hub", "wirefilter", "-v", f"{switch}:tap://{far}", "-d", self.links[host].delay_ms, **quiet)
+
+    def prefix(self, host):
+        return ["nsenter", f"--net=/run/netns/{self.namespace(host)}"]
+
+    def spawn(self, host, *words, **options):
+        process = subprocess.Popen([*self.prefix(host), *map(str, words)], text=True, start_new_session=True, **options)
+        self.callback(stop, process)
+        return process
+
+    def run(self, host, *words, **options):
+        options = {"check": True, "capture_output": True, "text": True, **options}
+        return subprocess.run([*self.prefix(host), *map(str, words)], **options)
+
+    def set_uplink(self, host, mbit):
+        batch("tc", self._hub, [shaper(f"up{host}", mbit)])
+
+    def unplug(self, host):
+        """As on power loss: its peers get no reset."""
+        batch("ip", self._hub, [f"link set p{host} nomaster"])
+
+    def _counters(self, host, device):
+        rows = (line.replace(":", " ").split() for line in self.run(host, "cat", "/proc/net/dev").stdout.splitlines())
+        row = next(row for row in rows if row[0] == device)
+        return int(row[1]), int(row[9])
+
+    def received(self, host):
+        return self._counters(host, "eth0")[0]
+
+    def sent(self, host):
+        return self._counters(host, "eth0")[1]
+
+    def into_site(self, site):
+        return self._counters("hub", f"in{site}")[1]
+
+
+def stop(process):
+    if process.poll() is None:
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+    process.wait()

@@ -1,0 +1,124 @@
+"""What a user would pick instead. Each gets its best case: already running, no TLS, no fsync, hashed beforehand."""
+
+import json
+import random
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from bench.net import stop
+from treecast_core.relay.chunks import file_sha256
+
+PIPES = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+TCP_ONLY = {"enable_outgoing_utp": False, "enable_incoming_utp": False}
+EAGER = {"unchoke_slots_limit": -1, "tick_interval": 50, "connection_speed": 500, "request_queue_time": 1}
+SWARMS = {  # Settings, piece size, and how many peers each dials (0: all).
+    "stock": ({}, 0, 0),
+    "tcp": (TCP_ONLY, 64 << 10, 0),
+    "tuned": (TCP_ONLY | EAGER, 32 << 10, 4),
+}
+GIVE_UP_SECONDS = 400
+
+
+def _race(workers, during=None, lost=()):
+    """Each worker prints a line when it is ready, waits for one, and prints the time when it is done."""
+    for worker in workers.values():
+        worker.stdout.readline()
+    began = time.time()
+    for worker in workers.values():
+        print(file=worker.stdin, flush=True)
+    if during:
+        during()
+    return max(float(worker.stdout.readline()) for host, worker in workers.items() if host not in lost) - began
+
+
+def _check(file, copies):
+    expected = file_sha256(file)
+    assert all(file_sha256(copy) == expected for copy in copies)
+
+
+def star(net, file):
+    with tempfile.TemporaryDirectory() as folder:
+        config = Path(folder, "nginx.conf")
+        server = f"server {{ listen {net.ip(0)}:8080; root {file.parent}; }}"
+        config.write_text(
+            f"user root; daemon off; pid {folder}/pid; error_log stderr; events {{}} "
+            f"http {{ access_log off; sendfile on; {server} }}"
+        )
+        nginx = net.spawn(0, "nginx", "-c", config)
+        time.sleep(0.5)
+        script = 'echo; read go; curl -fsS --noproxy "*" -o "$0" "$1" && date +%s.%N'
+        url, devices = f"http://{net.ip(0)}:8080/{file.name}", net.hosts[1:]
+        try:
+            seconds = _race({n: net.spawn(n, "sh", "-c", script, f"{folder}/{n}", url, **PIPES) for n in devices})
+        finally:
+            stop(nginx)
+        _check(file, [Path(folder, str(host)) for host in devices])
+        return seconds
+
+
+def swarm(net, file, setting, during=None, lost=()):
+    import libtorrent
+
+    options, piece, degree = SWARMS[setting]
+    with tempfile.TemporaryDirectory() as folder:
+        listing = libtorrent.list_files(str(file))
+        torrent = libtorrent.create_torrent(listing, piece, flags=libtorrent.create_torrent.v1_only)
+        libtorrent.set_piece_hashes(torrent, str(file.parent))
+        Path(folder, "torrent").write_bytes(libtorrent.bencode(torrent.generate()))
+        workers = {}
+        for host in net.hosts:
+            others = [other for other in net.hosts if other != host]
+            chosen = random.Random(host).sample(others, min(degree, len(others))) if degree else others
+            # Of two peers that can dial each other, only one needs to.
+            chosen = [other for other in chosen if degree or other > host or net.links[host].nat]
+            job = {
+                "settings": options | {"listen_interfaces": f"{net.ip(host)}:6881"},
+                "torrent": f"{folder}/torrent",
+                "folder": f"{folder}/{host}" if host else str(file.parent),
+                "peers": [net.ip(other) for other in {*chosen, *[0] * net.links[host].nat}],
+            }
+            workers[host] = net.spawn(host, sys.executable, "-Wignore", "-m", __name__, json.dumps(job), **PIPES)
+        try:
+            seconds = _race(workers, during, lost)
+            time.sleep(0.5)
+            _check(file, [Path(folder, str(host), file.name) for host in net.hosts[1:] if host not in lost])
+        finally:
+            for worker in workers.values():
+                stop(worker)
+        return seconds
+
+
+def best_swarm(net, file):
+    times = {setting: swarm(net, file, setting) for setting in SWARMS}
+    print("    libtorrent:", ", ".join(f"{setting} {seconds:.2f} s" for setting, seconds in times.items()), flush=True)
+    return min(times.values())
+
+
+def _member(job):
+    import libtorrent
+
+    offline = dict.fromkeys(["enable_dht", "enable_lsd", "enable_upnp", "enable_natpmp"], False)
+    quiet = {"dht_bootstrap_nodes": "", "alert_mask": libtorrent.alert.category_t.status_notification}
+    session = libtorrent.session(offline | quiet | job["settings"])
+    handle = session.add_torrent({"ti": libtorrent.torrent_info(job["torrent"]), "save_path": job["folder"]})
+    ready = (libtorrent.torrent_status.downloading, libtorrent.torrent_status.seeding)
+    while handle.status().state not in ready or handle.status().paused:
+        time.sleep(0.1)
+    print(flush=True)
+    sys.stdin.readline()
+    for peer in job["peers"]:
+        handle.connect_peer((peer, 6881))
+    deadline = time.time() + GIVE_UP_SECONDS
+    while not handle.status().is_seeding and time.time() < deadline:
+        session.wait_for_alert(500)
+        session.pop_alerts()
+    print(time.time(), flush=True)
+    handle.flush_cache()
+    sys.stdin.readline()
+
+
+if __name__ == "__main__":
+    _member(json.loads(sys.argv[1]))
