@@ -13,8 +13,8 @@ from treecast_core.protocol.names import ROOT
 HEADROOM = 0.8  # Relays give only this share of their uplinks, where that is enough.
 SLOW_DOWNLINK = 0.8
 LAN_MARGIN = 1.5
-WORTHWHILE_SHARE = 0.85
-WORTHWHILE_SECONDS = 0.25
+WORTHWHILE_SHARE = 0.92
+WORTHWHILE_SECONDS = 0.4
 
 
 def plan(network: Network, job: Job) -> Plan:

@@ -12,7 +12,8 @@ HISTORY = 5
 CLASS_WIDTH = 1.2
 SAME = 0.85  # Two rates this close are one rate, measured twice.
 COLLAPSE = 0.5
-SLOW_SIBLING = 3
+BEHIND, FAR_BEHIND = 0.8, 0.3
+ENOUGH_STRIKES = 4
 MIN_RATE = 1000
 
 
@@ -43,16 +44,22 @@ class Gauge(msgspec.Struct, array_like=True):
 
 
 class Downlink(msgspec.Struct, array_like=True):
-    """Unknown, and taken as ample, until a device falls behind its siblings on its own."""
+    """Unknown, and taken as ample, until a device keeps falling behind its siblings under all of its parents."""
 
     rate: int | None = None
+    strikes: int = 0
 
-    def saw(self, intake: int) -> None:
+    def saw(self, intake: int, *, all_limited: bool) -> None:
+        self.strikes *= all_limited
         if self.rate and intake > self.rate:
-            self.rate = intake if intake < self.rate / COLLAPSE else None
+            self.rate = intake if intake * SAME < self.rate else None
 
-    def explains(self, intake: int) -> bool:
-        return self.rate is not None and intake >= self.rate * 0.7
+    def judge(self, intake: int, share: float) -> bool:
+        """`share` compares its flow from one parent with its siblings'. Returns whether the downlink may be why."""
+        self.strikes = 0 if share > BEHIND else self.strikes + (2 if share < FAR_BEHIND else 1)
+        if self.strikes >= ENOUGH_STRIKES:
+            self.rate, self.strikes = max(MIN_RATE, intake), 0
+        return self.strikes > 0 or (self.rate is not None and intake >= BEHIND * self.rate)
 
 
 @dataclass(frozen=True)
@@ -72,19 +79,20 @@ class Tally:
 
     def add(self, receiver: str, sighting: Sighting, audience: Set[str], max_age: float) -> Flow | None:
         """Returns the sender's whole flow, once all of `audience` have spoken."""
+        if not audience:
+            return None
         self._sightings.pop(receiver, None)
         self._sightings[receiver] = sighting
         while sighting.at - next(iter(self._sightings.values())).at > max_age:
             del self._sightings[next(iter(self._sightings))]
-        if not audience or not audience <= self._sightings.keys():
+        if not audience <= self._sightings.keys():
             return None
         batch, self._sightings = list(self._sightings.values()), {}
         rates = [each.flow.rate for each in batch]
-        typical, lagging = statistics.median_high(rates), [each for each in batch if each.flow.limited]
-        for each in lagging:
-            if each.all_limited and SLOW_SIBLING * each.intake < typical:
-                each.downlink.rate = max(MIN_RATE, each.intake)
-        full = any(not each.downlink.explains(each.intake) for each in lagging)
+        typical, full = max(1, statistics.median_high(rates)), False
+        for each in batch:
+            if each.flow.limited:
+                full |= not (each.all_limited and each.downlink.judge(each.intake, each.flow.rate / typical))
         return Flow(sighting.flow.sender, sum(rates), full, any(each.flow.probe for each in batch))
 
 

@@ -8,7 +8,7 @@ from coordinator.planning.model import Node, Tree, can_link
 from coordinator.planning.shape import Shape, device_slots, slots
 from treecast_core.protocol.names import ROOT
 
-TOLERATED_OVERLOAD = 1.25  # Rates are estimates, and moving a child has a price.
+TOLERATED_OVERLOAD = 1.12  # Rates are estimates, and moving a child has a price.
 
 
 def grow(

@@ -109,7 +109,8 @@ class Fleet:
         }
         outer = [flow for flow in known if not inside[flow.sender]]
         intake, all_limited = sum(flow.rate for flow in outer), all(flow.limited for flow in outer)
-        downlink.saw(intake)
+        if outer:
+            downlink.saw(intake, all_limited=all_limited)
         for flow in known:
             lan = inside[flow.sender]
             listeners = audience(flow.sender, lan)

@@ -13,7 +13,7 @@ from treecast_core.protocol.messages import Place, Status
 from treecast_core.relay.share import Share
 
 TIMELINE_STEPS = 16
-SETTLING_SECONDS = 0.2
+SETTLING_SECONDS = 0.4
 
 
 def make_job(size: int, chunk_size: int, options: list[Option], topology: Topology) -> Job:

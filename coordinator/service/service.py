@@ -40,6 +40,7 @@ log = logging.getLogger(__name__)
 ROLL_CALL_SECONDS = 5
 ANSWERS_PER_SECOND = 200
 SETTLE_SECONDS = 0.3
+REPORT_SPREAD_SECONDS = 0.2
 MIN_SILENCE_SECONDS = 1.5
 BLAMING = (Kind.BAD_CHUNK, Kind.BAD_FRAME, Kind.PARENT_UNREACHABLE, Kind.PARENT_LOST, Kind.PARENT_STALLED)
 
@@ -226,7 +227,7 @@ class Service:
             found = (live.audience(sender, lan, now()) for live in reversed(latest))
             return next((listeners for listeners in found if receiver in listeners), set())
 
-        max_age = 1 + 1.5 * max((live.report_seconds for live in latest), default=1)
+        max_age = REPORT_SPREAD_SECONDS + max((live.report_seconds for live in latest), default=0.5)
         if self.fleet.learn(receiver, flows, audience, max_age, now()):
             for live in under_way:
                 self.rounds.unsettle(live, RATES_MOVED)

@@ -11,7 +11,7 @@ from treecast_core.relay.download import Download
 from treecast_core.relay.frames import Chunk, Decline, Frame, Hashes, Heartbeat, Padding, Subscribe, Unsubscribe
 from treecast_core.relay.link import Link, Network
 from treecast_core.relay.upload import Source, Upload
-from treecast_core.system.daemon import Tasks, now, wait_for
+from treecast_core.system.daemon import Tasks, now, return_free_memory, wait_for
 
 TICK_SECONDS = 0.25
 LATE_SECONDS = 1.0
@@ -21,7 +21,7 @@ LINKS_PER_PEER = 4
 MIN_REDIAL_SECONDS = 1.0
 MAX_REDIAL_SECONDS = 20.0
 CALL_SECONDS = 5.0
-MAX_PROBE_SECONDS = 3.0
+PROBE_START_SECONDS = 3.0
 
 
 class Host(Source, Protocol):
@@ -91,7 +91,7 @@ class Relay:
 
     def probe(self, peers: Iterable[str]) -> None:
         """Probes our uplink towards these peers, once all of them are linked."""
-        self._to_probe, self._probe_by = list(peers), now() + MAX_PROBE_SECONDS
+        self._to_probe, self._probe_by = list(peers), now() + PROBE_START_SECONDS
         self._start_probe()
 
     def _start_probe(self) -> None:
@@ -101,12 +101,7 @@ class Relay:
             self.upload.probe(links)
 
     def take_flows(self) -> list[Flow]:
-        flows = (
-            link.meter.take(link.peer)
-            for link in self._all_links()
-            if now() - link.meter.probed_at > MAX_PROBE_SECONDS  # A probe is reported whole, at its end.
-        )
-        return [flow for flow in flows if flow]
+        return [flow for link in self._all_links() if (flow := link.meter.take(link.peer, now()))]
 
     def review(self) -> None:
         """Applies a change of round, key or revocations to every link."""
@@ -135,8 +130,10 @@ class Relay:
                 link.meter.arrived(len(frame.data), frame.backlog, now())
                 if self.download:
                     self.download.on_chunk(link, frame)
-            case Padding():
-                self._on_padding(link, frame)
+            case Padding() if frame.data:
+                link.meter.padding_arrived(len(frame.data), frame.backlog, now())
+            case Padding() if flow := link.meter.end_probe(link.peer):
+                self._host.on_probed(flow)
             case Subscribe():
                 self.upload.subscribe(link, frame)
                 self.stir()
@@ -146,15 +143,6 @@ class Relay:
                 self.download.on_hashes(link, frame)
             case Decline() if self.download:
                 self.download.on_decline(link, frame.round)
-
-    def _on_padding(self, link: Link, frame: Padding) -> None:
-        if frame.data:
-            link.meter.arrived(len(frame.data), frame.backlog, now())
-            link.meter.probed_at = now()
-        else:
-            link.meter.probed_at = now() - MAX_PROBE_SECONDS
-            if flow := link.meter.take(link.peer, probe=True):
-                self._host.on_probed(flow)
 
     def on_drained(self, link: Link) -> None:
         self.upload.on_drained(link)
@@ -182,6 +170,8 @@ class Relay:
                 await asyncio.sleep(TICK_SECONDS)
                 if not self._tick(late=now() - due > LATE_SECONDS):
                     self._idle = True
+                    self.upload.forget_pieces()
+                    return_free_memory()
                     await wait_for(self._stirred, IDLE_TICK_SECONDS)
                     self._idle = False
         finally:
@@ -204,6 +194,4 @@ class Relay:
                 link.close()
         receiving = self.download is not None and self.download.tick(we_were_late=late)
         sending = self.upload.tick()
-        if not (receiving or sending or self._calls):
-            self.upload.forget_pieces()
         return receiving or sending or bool(self._calls)

@@ -1,6 +1,7 @@
 """Runs a service: logs, signals, background tasks and systemd's notifications."""
 
 import asyncio
+import ctypes
 import logging
 import os
 import resource
@@ -12,6 +13,8 @@ from typing import Any
 
 log = logging.getLogger(__name__)
 
+M_ARENA_MAX = -8
+
 Job = Coroutine[Any, Any, None]
 
 
@@ -19,6 +22,8 @@ def run(service: Callable[[], Job]) -> None:
     """Runs until SIGTERM or SIGINT."""
     stamp = "" if "JOURNAL_STREAM" in os.environ else "%(asctime)s "
     logging.basicConfig(level=logging.INFO, format=f"{stamp}%(levelname)s %(message)s")
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(M_ARENA_MAX, 1)  # Each thread would keep a heap of its own.
     most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     with suppress(ValueError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
@@ -33,6 +38,12 @@ def run(service: Callable[[], Job]) -> None:
         log.info("Stopped")
 
     asyncio.run(main())
+
+
+def return_free_memory() -> None:
+    """glibc keeps what a round's buffers used, unless it is asked."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def notify(state: str) -> None:
