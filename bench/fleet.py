@@ -36,15 +36,15 @@ class Fleet:
             folder = self.home / self.ids.get(host, "c")
             self.processes[host] = self.net.spawn(host, BIN / program[0], program[1], "--dir", folder, stderr=log)
 
-    def wait_online(self):
-        deadline = time.monotonic() + 120
+    def wait_online(self, poll_seconds=0.1):
+        deadline = time.monotonic() + 240
         while time.monotonic() < deadline:
             try:
                 if len(self.coordinator.online()) == len(self.ids):
                     return
             except TreecastError:
                 pass
-            time.sleep(0.1)
+            time.sleep(poll_seconds)
         raise TimeoutError((self.home / "0.log").read_text())
 
     def random_file(self, size):

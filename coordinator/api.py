@@ -50,7 +50,7 @@ class Delivery:
 
     def __init__(self, folder: Path, started: control.Started, began: float) -> None:
         self.round, self.sha256, self.recipients = started.round, started.sha256, started.recipients
-        self.notes = started.notes
+        self.expected_seconds = started.expected_seconds
         self._folder, self._size, self._began = folder, started.size, began
 
     def wait(

@@ -211,7 +211,9 @@ class Upload:
             outlet.link.write(data)
             self.sent_bytes += len(data)
             if outlet.rate:
-                outlet.due = min(max(outlet.due, now() - 2 * LAG_SECONDS), now() + LEAD_SECONDS) + len(data) / outlet.rate
+                outlet.due = (
+                    min(max(outlet.due, now() - 2 * LAG_SECONDS), now() + LEAD_SECONDS) + len(data) / outlet.rate
+                )
             if self._limit:
                 self._free_at = max(self._free_at, now() - LIMIT_SLACK_SECONDS) + len(data) / self._limit
             self._enqueue(outlet)

@@ -1,0 +1,92 @@
+"""Many light clients in one process: the real control protocol over TLS, with no relay and no disk.
+
+python -m bench.lights FOLDER...  prints the time at which all of them have verified a new round.
+"""
+
+import asyncio
+import ipaddress
+import logging
+import os
+import sys
+import time
+from collections import Counter
+from contextlib import suppress
+from pathlib import Path
+
+from edge_agent import settings
+from treecast_core.protocol.messages import Held, Status, encode
+from treecast_core.protocol.mqtt import MqttBroker, Session
+from treecast_core.protocol.names import Topics
+from treecast_core.protocol.trust import Trust
+from treecast_core.system import daemon, sockets
+from treecast_core.system.bundle import device_credentials
+
+START_SECONDS = 0.002
+
+
+class Light:
+    def __init__(self, folder, address, on_round):
+        chosen, self.credentials = settings.load(folder), device_credentials(folder)
+        self._trust = Trust(chosen.fleet, self.credentials.fingerprint(), bytes.fromhex(chosen.signing_key))
+        self._id, self._topics, self._address, self._on_round = chosen.id, Topics(chosen.fleet), address, on_round
+        self._broker = MqttBroker(chosen.broker, lambda: ["127.0.0.1"], self.credentials.broker_context(chosen.broker))
+        self._instance, self._epoch, self._held = os.urandom(8), b"", ()
+
+    async def run(self):
+        will = self._topics.status(self._id), encode(Status(self._instance))
+        await self._broker.run(Session(self._id, [self._topics.key, self._topics.config(self._id)], will), self)
+
+    def on_connect(self):
+        pass
+
+    def on_message(self, topic, payload):
+        if topic == self._topics.key:
+            self._epoch = self._trust.accept_keys(payload).epoch
+            self.report()
+        elif (
+            held := (Held((config := self._trust.accept_assignment(payload).config).round, config.sha256),)
+        ) != self._held:
+            self._held = held
+            self._on_round(config.round)
+
+    def report(self):
+        status = Status(self._instance, True, self._epoch, (self._address,), held=self._held, round=self._trust.round)
+        self._broker.publish(self._topics.status(self._id), encode(status), retain=True)
+
+
+async def _answer_dials(listener, lights):
+    """Each light has a loopback address of its own, so the coordinator finds it reachable and plans real trees."""
+
+    def shake(sock):
+        context = lights[str(sockets.parse_ip(sock.getsockname()[0]))].credentials.relay_context(server=True)
+        sock.settimeout(5)
+        with suppress(OSError):
+            context.wrap_socket(sock, server_side=True).close()
+
+    while True:
+        sock, _ = await asyncio.get_running_loop().sock_accept(listener)
+        asyncio.get_running_loop().run_in_executor(None, shake, sock)
+
+
+async def _main(folders):
+    logging.disable(logging.WARNING)
+    listener, lights, counts, tasks = sockets.listen(0, ""), {}, Counter(), daemon.Tasks()
+
+    def on_round(number):
+        counts[number] += 1
+        if counts[number] == len(folders):
+            print(time.time(), flush=True)
+            for light in lights.values():
+                asyncio.get_running_loop().call_later(2, light.report)
+
+    tasks.spawn(_answer_dials(listener, lights))
+    for index, folder in enumerate(folders):
+        host = str(ipaddress.ip_address("127.1.0.1") + index)
+        lights[host] = Light(Path(folder), (host, listener.getsockname()[1]), on_round)
+        tasks.spawn(lights[host].run())
+        await asyncio.sleep(START_SECONDS)
+    await tasks.supervise()
+
+
+if __name__ == "__main__":
+    daemon.run(lambda: _main(sys.argv[1:]))

@@ -1,0 +1,72 @@
+"""Cases register here, and their figures go from here to the screen, results.json and the docs."""
+
+import json
+import re
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+ROOT = Path(__file__).parent.parent
+STORED = ROOT / "bench/results.json"
+PAGE = ROOT / "docs/benchmarks.md"
+CHART = ROOT / "docs/speed.svg"
+CASES = {}
+
+
+def case(function):
+    CASES[function.__name__] = function
+    return function
+
+
+@dataclass
+class Figure:
+    what: str
+    value: float
+    unit: str
+    at_most: float | None = None
+    at_least: float | None = None
+    beside: str = ""
+    race: dict | None = None  # Seconds by contender, for the chart.
+
+    @property
+    def met(self):
+        return (self.at_most is None or self.value <= self.at_most) and self.value >= (self.at_least or 0)
+
+    def cells(self):
+        target = f"≤ {self.at_most:g}" if self.at_most is not None else f"≥ {self.at_least:g}" if self.at_least else ""
+        return self.what, f"{self.value:.3g} {self.unit}", target + ("" if self.met else " **missed**"), self.beside
+
+
+def store(name, figures):
+    stored = json.loads(STORED.read_text()) if STORED.exists() else {}
+    stored[name] = [asdict(figure) for figure in figures]
+    STORED.write_text(json.dumps({name: stored[name] for name in CASES if name in stored}, indent=1) + "\n")
+
+
+def publish():
+    """Rewrites each table that the page marks with `<!-- cases: a b -->`, and draws the chart."""
+    stored = {name: [Figure(**row) for row in rows] for name, rows in json.loads(STORED.read_text()).items()}
+
+    def table(marker):
+        rows = [figure.cells() for name in marker[2].split() for figure in stored.get(name, ())]
+        lines = [("case", "measured", "target", "beside it"), ("---",) * 4, *rows]
+        return marker[1] + "".join(f"| {' | '.join(line)} |\n" for line in lines)
+
+    PAGE.write_text(re.sub(r"(<!-- cases: ([\w ]+) -->\n)(?:\|.*\n)*", table, PAGE.read_text()))
+    _draw([figure for figures in stored.values() for figure in figures if figure.race])
+
+
+def _draw(figures):
+    from matplotlib import pyplot
+
+    pyplot.rcParams.update({"svg.hashsalt": "treecast", "svg.fonttype": "none", "font.size": 10})
+    _, axes = pyplot.subplots(figsize=(8, 0.62 * len(figures) + 1), layout="constrained")
+    for offset, name, colour in ((-0.19, "treecast", "#2767c5"), (0.19, "libtorrent", "#b4bcc8")):
+        widths = [figure.race[name] / figure.race["libtorrent"] for figure in figures]
+        bars = axes.barh([row + offset for row in range(len(figures))], widths, 0.36, color=colour, label=name)
+        axes.bar_label(bars, [f"{figure.race[name]:.1f} s" for figure in figures], padding=3)
+    axes.set_yticks(range(len(figures)), [figure.what.replace("`", "") for figure in figures])
+    axes.set(xticks=[], xlim=(0, 1.12), title="Time until the last device has the model (10 Mbit/s up)")
+    axes.invert_yaxis()
+    axes.spines[["top", "right", "bottom"]].set_visible(False)
+    axes.figure.legend(["treecast", "libtorrent, best of three settings"], loc="outside lower center", ncols=2)
+    pyplot.savefig(CHART, metadata={"Date": None})

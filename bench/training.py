@@ -1,0 +1,125 @@
+"""Writes consecutive global models of real FedAvg runs into bench/data, once. It downloads MiniLM and ResNet-18.
+
+Four clients with label-skewed shards take 16 local steps a round. The images are scikit-learn's digits; the texts
+are docstring lines of four standard modules, to be told apart.
+"""
+
+import copy
+import importlib
+import inspect
+import shutil
+from pathlib import Path
+
+DATA = Path(__file__).parent / "data"
+CLIENTS, STEPS, BATCH = 4, 16, 16
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+
+
+def models(run):
+    """The run's files, oldest first."""
+    if not (DATA / "done").exists():
+        _write_all()
+    return sorted((DATA / run).iterdir())
+
+
+def _fedavg(model, loss, labels, optimiser, rounds):
+    import torch
+
+    shards = (labels + torch.rand(len(labels)) * labels.max()).argsort().chunk(CLIENTS)
+    for _ in range(rounds):
+        average = dict.fromkeys(model.state_dict(), 0)
+        for shard in shards:
+            local = copy.deepcopy(model).train()
+            stepper = optimiser(local.parameters())
+            for _ in range(STEPS):
+                stepper.zero_grad()
+                loss(local, shard[torch.randint(len(shard), (BATCH,))]).backward()
+                stepper.step()
+            for key, value in local.state_dict().items():
+                average[key] = average[key] + value * len(shard)
+        model.load_state_dict({key: value / len(labels) for key, value in average.items()})
+        yield model.state_dict()
+
+
+def _cnn():
+    import torch
+    from sklearn.datasets import load_digits
+    from torch import nn
+
+    digits = load_digits()
+    small = torch.tensor(digits.images, dtype=torch.float32)[:, None] / 16
+    images, labels = nn.functional.interpolate(small, 28, mode="bilinear"), torch.tensor(digits.target)
+    blocks = [[nn.Conv2d(a, b, 5, padding=2), nn.ReLU(), nn.MaxPool2d(2)] for a, b in ((1, 32), (32, 64))]
+    model = nn.Sequential(*blocks[0], *blocks[1], nn.Flatten(), nn.Linear(3136, 512), nn.ReLU(), nn.Linear(512, 10))
+    return _fedavg(
+        model,
+        lambda local, batch: nn.functional.cross_entropy(local(images[batch]), labels[batch]),
+        labels,
+        lambda weights: torch.optim.SGD(weights, lr=0.01, momentum=0.9, weight_decay=5e-4),
+        rounds=10,
+    )
+
+
+def _minilm():
+    import torch
+    from transformers import AutoModelForSequenceClassification, AutoTokenizer
+
+    lines = {
+        line.strip(): label
+        for label, module in enumerate(("argparse", "asyncio", "decimal", "email.message"))
+        for _, kind in inspect.getmembers(importlib.import_module(module), inspect.isclass)
+        for _, member in inspect.getmembers(kind)
+        for line in (inspect.getdoc(member) or "").splitlines()
+        if len(line) > 40
+    }
+    options = {"padding": True, "truncation": True, "max_length": 20, "return_tensors": "pt"}
+    tokens, labels = AutoTokenizer.from_pretrained(MINILM)(list(lines), **options), torch.tensor(list(lines.values()))
+    return _fedavg(
+        AutoModelForSequenceClassification.from_pretrained(MINILM, num_labels=4),
+        lambda local, batch: local(**{key: value[batch] for key, value in tokens.items()}, labels=labels[batch]).loss,
+        labels,
+        lambda weights: torch.optim.AdamW(weights, lr=2e-5),
+        rounds=3,
+    )
+
+
+def _path(run, name):
+    (DATA / run).mkdir(parents=True, exist_ok=True)
+    return DATA / run / name
+
+
+def _save_in_other_formats(state, number):
+    """With a log that grows from round to round, in front of the weights."""
+    import numpy
+    import onnx
+    import torch
+    from safetensors.torch import save_file
+
+    notes, arrays = "a line of the log\n" * 37 * number, {key: value.numpy() for key, value in state.items()}
+    torch.save({"log": notes, "model": state}, _path("torch.save", f"{number:02}.pt"))
+    numpy.savez(_path("npz", f"{number:02}.npz"), log=numpy.array(notes), **arrays)
+    graph = onnx.helper.make_graph([], notes, [], [], [onnx.numpy_helper.from_array(v, k) for k, v in arrays.items()])
+    onnx.save(onnx.helper.make_model(graph), _path("onnx", f"{number:02}.onnx"))
+    halves = {key: value.half() for key, value in state.items()}
+    save_file(halves, _path("float16", f"{number:02}.safetensors"), {"log": notes})
+    bytes_ = {key: (value * 127 / value.abs().max()).round().to(torch.int8) for key, value in state.items()}
+    save_file(bytes_, _path("int8", f"{number:02}.safetensors"), {"log": notes})
+
+
+def _write_all():
+    import torch
+    from huggingface_hub import hf_hub_download
+    from safetensors.torch import save_file
+
+    torch.manual_seed(0)
+    for name, run, dtypes in (("cnn", _cnn, ("float32", "bfloat16")), ("minilm", _minilm, ("float32",))):
+        for number, state in enumerate(run(), 1):
+            for dtype in dtypes:
+                cast = {key: value.to(getattr(torch, dtype)).contiguous() for key, value in state.items()}
+                save_file(cast, _path(f"{name}-{dtype}", f"{number:02}.safetensors"))
+            if name == "cnn" and number > 8:
+                _save_in_other_formats(state, number)
+    shutil.copyfile(
+        hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors"), _path("resnet18", "model.safetensors")
+    )
+    (DATA / "done").touch()

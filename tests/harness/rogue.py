@@ -1,0 +1,71 @@
+"""A real agent with one thing wrong: rogue.py FAULT run --dir FOLDER."""
+
+import os
+import pathlib
+import sys
+import time
+
+import msgspec
+
+from edge_agent.cli import main
+from treecast_core.relay import frames
+from treecast_core.relay.share import Share
+from treecast_core.relay.tcp import TlsLink
+
+HONEST_CHUNKS = 3
+fault, sent, last_trickle = sys.argv.pop(1), 0, 0.0
+write = TlsLink.write
+
+
+def tampered(link, data):
+    global sent, last_trickle
+    frame = msgspec.msgpack.decode(data[4:], type=frames.Frame)
+    sent += (is_chunk := isinstance(frame, frames.Chunk))
+    if sent <= HONEST_CHUNKS or (not is_chunk and fault != "silent"):
+        write(link, data)
+    elif fault == "lies":
+        write(link, data[:-1] + bytes([data[-1] ^ 1]))
+    elif fault == "oversized":
+        write(link, (1 << 30).to_bytes(4) + data[4:])
+    elif fault == "trickles" and time.monotonic() > last_trickle + 3:
+        last_trickle = time.monotonic()
+        write(link, data)
+
+
+def die_in(owner, name, when):
+    real = getattr(owner, name)
+
+    def dying(*arguments, **options):
+        if when == "after":
+            real(*arguments, **options)
+        os._exit(9)
+
+    setattr(owner, name, dying)
+
+
+def torn_write(share, batch, real=Share._write):
+    index = max(batch)
+    real(share, batch | {index: batch[index][:100]} if index > 20 else batch)
+    if index > 20:
+        os._exit(9)
+
+
+if fault in ("lies", "oversized", "trickles", "silent", "heartbeats"):
+    TlsLink.write = tampered
+    if fault != "silent":  # It keeps its children's hopes up for ever.
+        from treecast_core.relay.upload import Outlet
+
+        Outlet.is_waited_on = property(lambda outlet: True)
+elif fault == "dies in a write":
+    Share._write = torn_write
+elif fault == "dies after the link":
+    die_in(os, "link", "after")
+elif fault.endswith("the rename"):
+    die_in(pathlib.Path, "rename", fault.split()[1])
+elif fault == "keeps alive briefly":
+    from treecast_core.protocol import mqtt
+
+    mqtt.KEEP_ALIVE_SECONDS, mqtt.HANDSHAKE_SECONDS = 2, 0.9
+else:
+    sys.exit(f"unknown fault {fault}")
+main()

@@ -1,0 +1,184 @@
+"""A clock, a network and a broker that exist only in memory, for the production coordinator and agent to run on."""
+
+import asyncio
+import selectors
+from collections import deque
+
+from paho.mqtt.client import topic_matches_sub
+
+from treecast_core.relay import frames
+from treecast_core.relay.link import Link
+from treecast_core.system.daemon import now
+
+WINDOW_BYTES = 24 << 10
+
+
+class VirtualLoop(asyncio.SelectorEventLoop):
+    """Time jumps to the next timer, and work for other threads is done in line."""
+
+    def __init__(self):
+        self._now, selector = 0.0, selectors.SelectSelector()
+        selector.select = self._jump
+        super().__init__(selector)
+
+    def _jump(self, timeout):
+        self._now += timeout
+        return []
+
+    def time(self):
+        return self._now
+
+    def run_in_executor(self, _executor, function, *arguments):
+        future = self.create_future()
+        try:
+            result = function(*arguments)
+        except Exception as error:
+            self.call_later(0.001, lambda error=error: future.done() or future.set_exception(error))
+        else:
+            self.call_later(0.001, lambda: future.done() or future.set_result(result))
+        return future
+
+
+def later(seconds, function, *arguments):
+    asyncio.get_running_loop().call_later(seconds, function, *arguments)
+
+
+class Host:
+    """A machine, which is also its relay's Network."""
+
+    port = 7400
+
+    def __init__(self, hosts, name, certificate, rate, latency, hidden=False, site=""):
+        self.hosts, self.name, self.certificate = hosts, name, certificate
+        self.rate, self.latency, self.hidden, self.site = rate, latency, hidden, site
+        self.plugged, self.fault, self.events, self.free_at, self.links = True, None, None, 0.0, []
+        hosts[name] = self
+
+    async def serve(self, events):
+        self.events = events
+        try:
+            await asyncio.Event().wait()
+        finally:
+            self.events = None
+
+    async def dial(self, events, peer, addresses):
+        other = self.hosts[peer]
+        await asyncio.sleep(2 * (round_trip := 2 * (self.latency + other.latency)))
+        if not (addresses and self.plugged and other.plugged) or (other.hidden and not "" != self.site == other.site):
+            await asyncio.sleep(10)
+            raise TimeoutError
+        if not other.events:
+            raise ConnectionRefusedError
+        near, far = FakeLink(events, self, other, dialled=True), FakeLink(other.events, other, self, dialled=False)
+        near.twin, far.twin = far, near
+        for link in (far, near):
+            link.round_trip = round_trip
+            link.events.on_open(link)
+        return near
+
+    def plug(self):
+        """What was lost meanwhile breaks the connections that it belonged to."""
+        self.plugged = True
+        for link in [end for link in self.links for end in (link, link.twin)]:
+            link.close()
+        self.links = []
+
+
+class FakeLink(Link):
+    def __init__(self, events, host, other, dialled):
+        super().__init__(events, other.name, other.certificate, dialled=dialled)
+        self.remote, self._host, self._other = (other.name, other.port), host, other
+        self._under_way, self._in_flight = deque(), 0
+        host.links.append(self)
+
+    @property
+    def blocked(self):
+        return self._in_flight > WINDOW_BYTES
+
+    def set_reading(self, reading):
+        assert reading, "simulated disks keep up"
+
+    def write(self, data):
+        host, self.last_sent = self._host, now()
+        if host.fault and data[5] == frames.Chunk.__struct_config__.tag:
+            data = data[:-1] + bytes([data[-1] ^ 1]) if host.fault == "lies" else frames.pack(frames.Heartbeat())
+        host.free_at = max(now(), host.free_at) + len(data) / host.rate
+        self._in_flight += len(data)
+        self._under_way.append(data)
+        later(host.free_at - now() + host.latency + self._other.latency, self._arrive)
+
+    def _arrive(self):
+        data = self._under_way.popleft()
+        if not (self._host.plugged and self._other.plugged):
+            return
+        if not data or self.twin.closed:
+            (self if data else self.twin).close()
+            return
+        was_blocked, self._in_flight = self.blocked, self._in_flight - len(data)
+        self.twin.last_heard = now()
+        self.twin.received(data)
+        if was_blocked and not self.blocked and not self.closed:
+            self.events.on_drained(self)
+
+    def _release(self):
+        self._under_way.append(b"")
+        later(max(0, self._host.free_at - now()) + self._host.latency + self._other.latency, self._arrive)
+
+
+class FakeBroker:
+    def __init__(self):
+        self.up, self.retained, self.clients, self.history = True, {}, {}, []
+
+    def crash(self):
+        self.up, self.retained, self.clients = False, {}, {}
+
+    def route(self, topic, payload, retain):
+        self.history.append((topic, payload))
+        if retain:
+            self.retained[topic] = payload
+        for client in self.clients.values():
+            client.offer(topic, payload)
+
+
+class FakeConnection:
+    """What MqttBroker is to the production code."""
+
+    local_host = problem = ""
+
+    def __init__(self, broker, host):
+        self._broker, self._host, self._session, self._listener, self._inbox = broker, host, None, None, deque()
+
+    @property
+    def connected(self):
+        return self._session is not None and self._broker.clients.get(self._session.client_id) is self
+
+    def publish(self, topic, payload, *, retain, qos=1):
+        if self.connected and self._host.plugged:
+            self._broker.route(topic, payload, retain)
+
+    def offer(self, topic, payload):
+        if any(topic_matches_sub(pattern, topic) for pattern in self._session.subscriptions):
+            self._inbox.append((topic, payload))
+            later(self._host.latency, self._deliver)
+
+    def _deliver(self):
+        message = self._inbox.popleft()
+        if self.connected and self._host.plugged:
+            self._listener.on_message(*message)
+
+    async def run(self, session, listener):
+        self._session, self._listener, was_plugged = session, listener, True
+        try:
+            while True:
+                if self._broker.up and self._host.plugged and not (self.connected and was_plugged):
+                    self._broker.clients[session.client_id] = self
+                    listener.on_connect()
+                    for message in list(self._broker.retained.items()):
+                        self.offer(*message)
+                was_plugged = self._host.plugged
+                await asyncio.sleep(0.5)
+        finally:
+            if self.connected:
+                del self._broker.clients[session.client_id]
+                if session.will and self._host.plugged:
+                    self._broker.route(*session.will, True)

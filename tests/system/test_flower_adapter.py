@@ -1,0 +1,89 @@
+"""The adapter on a real fleet, with Flower's transport replaced by a direct call of the mod."""
+
+import threading
+import uuid
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy
+import pytest
+from flwr.app import ArrayRecord, ConfigRecord, Message, RecordDict
+from flwr.supercore.task_identity import TaskIdentity
+
+from treecast_flower import TreecastGrid, packing, treecast_mod
+from treecast_flower.mod import RECORD
+
+
+class DirectGrid:
+    def __init__(self, fleet, monkeypatch):
+        self.seen, self.carried_arrays = {}, 0
+        self._fleet, self._monkeypatch, self._inbox, self._lock = fleet, monkeypatch, {}, threading.Lock()
+
+    def push_messages(self, messages):
+        for message in messages:
+            vars(message.metadata)["_message_id"] = uuid.uuid4().hex
+            self._inbox[message.metadata.message_id] = Message(content=message.content, metadata=message.metadata)
+            self.carried_arrays += len(message.content.array_records)
+        return [message.metadata.message_id for message in messages]
+
+    def pull_messages(self, ids):
+        return [self._handle(self._inbox.pop(message_id)) for message_id in ids]
+
+    def _handle(self, message):
+        def app(whole, _context):
+            self.seen[whole.metadata.dst_node_id] = whole.content
+            return Message(RecordDict(), reply_to=whole)
+
+        with self._lock:
+            self._monkeypatch.setenv("TREECAST_AGENT_DIR", str(self._fleet.home / f"d{message.metadata.dst_node_id}"))
+            return treecast_mod(message, None, app)
+
+
+@pytest.fixture
+def setting(make_fleet, monkeypatch):
+    TaskIdentity.task_id = TaskIdentity.run_id = TaskIdentity.node_id = 1
+    fleet = make_fleet(3, mbit=4)
+    return fleet, DirectGrid(fleet, monkeypatch)
+
+
+def content(size=20_000):
+    arrays = {name: ArrayRecord([numpy.random.default_rng(n).random(size), numpy.arange(11)]) for n, name in enumerate("ab")}
+    return RecordDict({**arrays, "config": ConfigRecord({"rate": 0.1})})
+
+
+def as_bytes(records):
+    return list(records), b"".join(packing.parts(records.array_records))
+
+
+def test_a_missed_model_is_sent_again_through_flower_under_the_callers_id(setting, caplog):
+    fleet, inner = setting
+    grid, shared = TreecastGrid(inner, fleet.folder, wait_seconds=0.001), content(100_000)
+    messages = [Message(shared, node, "train") for node in (1, 2)]
+
+    replies = grid.send_and_receive(iter(messages))
+
+    assert {reply.metadata.reply_to_message_id for reply in replies} == {each.metadata.message_id for each in messages}
+    assert as_bytes(inner.seen[1]) == as_bytes(inner.seen[2]) == as_bytes(shared)
+    assert RECORD not in messages[0].content
+    assert "missed the model" in caplog.text
+
+
+def test_messages_sent_one_by_one_from_threads_make_one_round_with_all_their_arrays(setting, monkeypatch):
+    fleet, inner = setting
+    monkeypatch.setattr("treecast_flower.grid.GATHER_SECONDS", 2)
+    grid = TreecastGrid(inner, fleet.folder)
+
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(lambda node: grid.send_and_receive([Message(content(), node, "train")]), (1, 2, 3)))
+
+    assert (fleet.view().round, inner.carried_arrays) == (1, 0)
+    assert [as_bytes(seen) for seen in inner.seen.values()] == [as_bytes(content())] * 3
+
+
+def test_without_a_coordinator_everything_goes_through_flower(setting, caplog):
+    fleet, inner = setting
+    fleet.kill("coordinator")
+
+    TreecastGrid(inner, fleet.folder).send_and_receive([Message(content(), node, "train") for node in (1, 2)])
+
+    assert as_bytes(inner.seen[2]) == as_bytes(content())
+    assert "goes through Flower" in caplog.text

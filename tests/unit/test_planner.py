@@ -1,0 +1,127 @@
+from collections import Counter
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from msgspec.structs import replace
+
+from coordinator.planning.forecast import bound_seconds, forecast
+from coordinator.planning.model import Job, Network, Node, can_link, children_of, same_site
+from coordinator.planning.planner import plan, replan
+from treecast_core.protocol.names import ROOT
+
+MBIT = 120_000
+JOB = Job(10e6, 16384)
+rates = st.sampled_from([0.25, 2, 4, 8, 10, 20, 100, 1000]).map(lambda mbit: mbit * MBIT)
+jobs = st.builds(Job, st.sampled_from([1e3, 1e5, 1e7, 1e9]), st.just(16384))
+
+
+@st.composite
+def networks(draw, sites=("", "", "", "a", "b"), holds=(False, False, False, True)):
+    node = st.tuples(rates | st.just(0), st.booleans(), st.sampled_from(sites), st.sampled_from(holds), st.binary(max_size=1))
+    nodes = [
+        Node(f"d{number}", up, lan_up=100 * MBIT, reachable=reachable, site=site, holds=held, base=base)
+        for number, (up, reachable, site, held, base) in enumerate(draw(st.lists(node, min_size=1, max_size=40)))
+    ]
+    return Network(draw(rates), nodes)
+
+
+def equal(count, **options):
+    return Network(10 * MBIT, [Node(f"d{number}", 10 * MBIT, **options) for number in range(count)])
+
+
+def assert_valid(network, made):
+    nodes = {node.id: node for node in (Node(ROOT, network.root_up), *network.nodes)}
+    for tree in made.trees:
+        children, reached = children_of(tree), [ROOT]
+        for name in reached:
+            reached += children.get(name, [])
+        assert sorted(reached) == sorted(nodes)
+        for child, parent in ((nodes[child], nodes[parent]) for child, parent in tree.items()):
+            if not child.holds:
+                assert can_link(parent, child)
+                assert parent.id == ROOT or (parent.id, child.id) not in network.broken
+                assert parent.up > 0 or same_site(parent, child), "a metered device relays over its WAN link"
+
+
+@given(networks(), jobs)
+def test_striped_trees_span_the_fleet_and_enter_each_site_once(network, job):
+    made = plan(network, job)
+
+    assert_valid(network, made)
+    site_of = {node.id: node.site for node in network.nodes if not node.holds}
+    all_sites = {node.id: node.site for node in network.nodes}
+    for tree in made.trees:
+        entries = Counter(site for child, site in site_of.items() if site and all_sites.get(tree[child]) != site)
+        assert set(entries.values()) <= {1}
+
+
+@given(networks(holds=(False,)), jobs)
+def test_no_uplink_is_planned_beyond_its_capacity(network, job):
+    made, nodes = plan(network, job), {node.id: node for node in (Node(ROOT, network.root_up), *network.nodes)}
+
+    load = Counter(parent for tree in made.trees for child, parent in tree.items() if not same_site(nodes[parent], nodes[child]))
+
+    assert all(edges * made.unit <= nodes[parent].up * 1.001 for parent, edges in load.items())
+
+
+@given(networks(sites=("",), holds=(False,)), jobs)
+def test_a_plan_is_never_expected_to_be_slower_than_a_star(network, job):
+    star = len(network.nodes) * job.size / network.root_up
+
+    assert forecast(network, job, plan(network, job)).seconds <= star * 1.05
+
+
+@given(networks(), st.data(), st.sampled_from(["striped", "binary"]))
+def test_repairs_leave_valid_trees(network, data, topology):
+    job = Job(1e7, 16384, topology)
+    made = plan(network, job)
+    for _ in range(3):
+        assert_valid(network, made)
+        fates = [data.draw(st.sampled_from(["same"] * 5 + ["gone", "done", "slow", "accuses"])) for _ in network.nodes]
+        changes = {"done": {"holds": True}, "slow": {"up": 0.1 * MBIT}}
+        broken = {(made.trees[0][node.id], node.id) for node, fate in zip(network.nodes, fates, strict=True) if fate == "accuses"}
+        nodes = [replace(node, **changes.get(fate, {})) for node, fate in zip(network.nodes, fates, strict=True) if fate != "gone"]
+        network = Network(network.root_up, nodes, {edge for edge in broken | network.broken if edge[0] != ROOT})
+        made = replan(network, job, made)
+    assert_valid(network, made)
+
+
+def test_equal_links_get_two_trees_and_each_device_relays_in_one():
+    made = plan(equal(32), JOB)
+
+    first, second = (set(tree.values()) - {ROOT} for tree in made.trees)
+    assert not first & second
+    assert forecast(equal(32), JOB, made).seconds < 1.05 * bound_seconds(equal(32), JOB.size)
+
+
+def test_a_fat_root_or_a_fleet_behind_nat_gets_a_star():
+    for network in (Network(1000 * MBIT, equal(8, down=50 * MBIT).nodes), equal(8, reachable=False)):
+        assert [set(tree.values()) for tree in plan(network, JOB).trees] == [{ROOT}]
+
+
+def test_a_device_with_a_slow_downlink_is_a_leaf():
+    network = equal(16)
+    network.nodes[0] = replace(network.nodes[0], down=MBIT)
+
+    made = plan(network, JOB)
+
+    assert all("d0" not in tree.values() for tree in made.trees)
+    assert forecast(network, JOB, made).limit == "the downlink of d0"
+
+
+@pytest.mark.parametrize("lost", range(0, 1000, 97))
+def test_losing_one_device_of_a_thousand_moves_only_a_few(lost):
+    network = equal(1000)
+    before = plan(network, JOB)
+    del network.nodes[lost]
+
+    after = replan(network, JOB, before)
+
+    assert sum(len(new.items() - old.items()) for old, new in zip(before.trees, after.trees, strict=True)) <= 3
+
+
+def test_binary_says_when_nat_makes_an_edge_impossible():
+    made = plan(equal(4, reachable=False), Job(1e6, 8192, "binary"))
+
+    assert made.notes[0] == "d0 cannot feed d2 (both are behind NAT), so coordinator does"
