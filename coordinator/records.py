@@ -87,4 +87,5 @@ class Totals(msgspec.Struct):
     last_round: int = 0
     last_active: float = 0
     root_up: Gauge = msgspec.field(default_factory=Gauge)
+    typical_down: Downlink = msgspec.field(default_factory=Downlink)  # Until a device is seen to take more.
     surveyed_devices: int = 0

@@ -54,8 +54,8 @@ def sampled():
 
 @case
 def formats():
-    with Net(uniform(1, 40)) as net, running(net) as fleet:
-        for run in ("torch.save", "npz", "onnx", "float16", "int8"):
+    for run in ("torch.save", "npz", "onnx", "float16", "int8"):
+        with Net(uniform(1, 40)) as net, running(net) as fleet:
             before, model = training.models(run)
             fleet.publish(before)
             result = json.loads(fleet.cli("publish", model, "--json"))

@@ -2,7 +2,7 @@
 
 import statistics
 from collections.abc import Iterable, Set
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import msgspec
 
@@ -11,10 +11,14 @@ from treecast_core.protocol.messages import Flow
 HISTORY = 5
 CLASS_WIDTH = 1.2
 SAME = 0.85  # Two rates this close are one rate, measured twice.
-COLLAPSE = 0.5
+COLLAPSE, SURGE = 0.2, 1.6  # One sample beyond these is no noise.
+SLUMP = 0.65  # Nor are two in a row below this.
 BEHIND, FAR_BEHIND = 0.8, 0.3
 ENOUGH_STRIKES = 4
+FULL_SHARE = 0.3  # A full uplink holds back many of its flows, not just one.
 MIN_RATE = 1000
+FAIR_SECONDS, FAIR_BYTES = 0.3, 128 << 10  # A few frames more or less must not matter.
+AMPLE_BYTES = 1 << 20  # On a fast link this much will do, however short.
 
 
 class Gauge(msgspec.Struct, array_like=True):
@@ -28,6 +32,11 @@ class Gauge(msgspec.Struct, array_like=True):
     def rate(self) -> int | None:
         return statistics.median_high(self.samples) if self.samples else None
 
+    @property
+    def cautious_rate(self) -> int | None:
+        """One poor sample changes no plan, but a plan that changes anyway should not lean on that link."""
+        return self.samples[-1] if self.rate and self.samples[-1] < SLUMP * self.rate else self.rate
+
     def note(self, rate: int, *, full: bool, probe: bool, guess: float, round_number: int) -> None:
         """A link that was not full only shows that it can do at least this much."""
         rate, before = max(MIN_RATE, rate), self.rate
@@ -36,9 +45,11 @@ class Gauge(msgspec.Struct, array_like=True):
         if not full and rate < (SAME * before if before else guess):
             return
         self.samples = [*self.samples, rate if full else max(rate, before or 0)][-HISTORY:]
-        if before and probe and not SAME < rate / before < 1 / SAME:
+        if before and (
+            rate < COLLAPSE * before or rate > SURGE * before or (probe and abs(rate / before - 1) > 1 - SAME)
+        ):
             self.samples = [rate]
-        elif before and (max(self.samples[-2:]) < COLLAPSE * before or min(self.samples[-2:]) > before / COLLAPSE):
+        elif before and max(self.samples[-2:]) < SLUMP * before:
             self.samples = self.samples[-2:]
         self.peak = max(self.rate or 0, int(self.peak * 0.8) if probe else self.peak)
 
@@ -64,36 +75,52 @@ class Downlink(msgspec.Struct, array_like=True):
 
 @dataclass(frozen=True)
 class Sighting:
+    """A flow, and what else its receiver saw at the time."""
+
     flow: Flow
-    intake: int  # From all of the receiver's senders together.
+    intake: int  # From all of its senders together.
     all_limited: bool
     downlink: Downlink
-    at: float
+
+
+@dataclass(frozen=True)
+class Total:
+    rate: int
+    full: bool
+    probe: bool
 
 
 class Tally:
-    """Adds up what one sender's receivers saw at about the same time."""
+    """Adds up what one sender's receivers saw, until all have spoken and it is enough to judge by."""
 
-    def __init__(self) -> None:
+    def __init__(self, audience: Set[str]) -> None:
+        self.audience = audience
         self._sightings: dict[str, Sighting] = {}
+        self._covered: set[str] = set()
 
-    def add(self, receiver: str, sighting: Sighting, audience: Set[str], max_age: float) -> Flow | None:
-        """Returns the sender's whole flow, once all of `audience` have spoken."""
-        if not audience:
+    def add(self, receiver: str, sighting: Sighting, known_rate: int | None) -> Total | None:
+        flow = sighting.flow
+        if (earlier := self._sightings.get(receiver)) and not flow.probe:
+            longer = max(flow, earlier.flow, key=lambda each: each.microseconds)
+            size, microseconds = flow.size + earlier.flow.size, flow.microseconds + earlier.flow.microseconds
+            flow = Flow(flow.sender, size, microseconds, longer.limited, earlier.flow.probe)
+        self._sightings[receiver] = replace(sighting, flow=flow)
+        if flow.microseconds >= FAIR_SECONDS * 1e6 or flow.size >= AMPLE_BYTES:
+            self._covered.add(receiver)
+        if not self.audience <= self._covered:
             return None
-        self._sightings.pop(receiver, None)
-        self._sightings[receiver] = sighting
-        while sighting.at - next(iter(self._sightings.values())).at > max_age:
-            del self._sightings[next(iter(self._sightings))]
-        if not audience <= self._sightings.keys():
-            return None
-        batch, self._sightings = list(self._sightings.values()), {}
+        batch = [self._sightings[name] for name in self._covered]
         rates = [each.flow.rate for each in batch]
-        typical, full = max(1, statistics.median_high(rates)), False
-        for each in batch:
-            if each.flow.limited:
-                full |= not (each.all_limited and each.downlink.judge(each.intake, each.flow.rate / typical))
-        return Flow(sighting.flow.sender, sum(rates), full, any(each.flow.probe for each in batch))
+        seconds = statistics.median(each.flow.microseconds for each in batch) / 1e6
+        if max(sum(rates), known_rate or 0) * seconds < FAIR_BYTES:
+            return None
+        self._sightings, self._covered = {}, set()
+        typical = max(1, statistics.median_high(rates))
+        held_back = sum(
+            each.flow.limited and not (each.all_limited and each.downlink.judge(each.intake, each.flow.rate / typical))
+            for each in batch
+        )
+        return Total(sum(rates), held_back > FULL_SHARE * len(batch), any(each.flow.probe for each in batch))
 
 
 def classes(rates: Iterable[float]) -> dict[float, float]:

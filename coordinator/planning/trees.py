@@ -24,20 +24,24 @@ def grow(
 
     builders = [_Builder(everyone, receivers, broken) for _ in range(shape.stripes)]
     load: Counter[str] = Counter()
+    accused = {parent for tree in old for child, parent in tree.items() if (parent, child) in broken} if broken else ()
+    vacated: list[tuple[_Builder, str]] = []
     for builder, tree in zip(builders, old, strict=False):
+        relays = set(tree.values())
         for child, parent in tree.items():
-            if builder.allows(parent, child) and load[parent] < capacity(everyone[parent], TOLERATED_OVERLOAD):
+            # A relay that is lost or useless leaves a slot just where its orphans need one.
+            if child not in everyone or (child in relays and not capacity(everyone[child], TOLERATED_OVERLOAD)):
+                vacated.append((builder, parent))
+            elif builder.allows(parent, child) and load[parent] < capacity(everyone[parent], TOLERATED_OVERLOAD):
                 builder.keep(parent, child)
                 load[parent] += 1
-    accused = {parent for tree in old for child, parent in tree.items() if (parent, child) in broken} if broken else ()
     spare = {
         node.id: 0 if node.id in accused else capacity(node, 1 if node is source else share) - load.get(node.id, 0)
         for node in everyone.values()
     }
-    for builder, tree in zip(builders, old, strict=False):
-        for child, parent in tree.items():  # A slot that a lost child leaves is just where its orphans need one.
-            if child not in everyone and spare.get(parent, 0) > 0:
-                spare[parent] -= builder.grant(everyone[parent], 1)
+    for builder, parent in vacated:
+        if spare.get(parent, 0) > 0:
+            spare[parent] -= builder.grant(everyone[parent], 1)
 
     sources = sorted([*holders, source], key=lambda node: -spare[node.id])  # On a tie, holders spare the root.
     _deal_evenly(sources, spare, builders)

@@ -99,7 +99,7 @@ class Fleet:
         device.answered, device.heard_at, device.silent, device.failure = True, now, False, failure
         return before != (device.is_present(now), facts.addresses, facts.upload_limit, facts.lan)
 
-    def learn(self, receiver: str, flows: Sequence[Flow], audience: Audience, max_age: float, now: float) -> bool:
+    def learn(self, receiver: str, flows: Sequence[Flow], audience: Audience) -> bool:
         """Takes in what a device or the root saw. Returns whether a rate has moved."""
         device, moved = self.devices.get(receiver), False
         downlink, site = (device.facts.down, device.site) if device else (Downlink(), "")
@@ -111,28 +111,30 @@ class Fleet:
         intake, all_limited = sum(flow.rate for flow in outer), all(flow.limited for flow in outer)
         if outer:
             downlink.saw(intake, all_limited=all_limited)
+        if device and len(outer) == 1:  # Several flows, each over its own moment, add up too loosely for this.
+            self.totals.typical_down.saw(intake, all_limited=all_limited)
         for flow in known:
             lan = inside[flow.sender]
             listeners = audience(flow.sender, lan)
-            if receiver in listeners or flow.sender == ROOT:  # Anyone may have fallen back on the root.
-                sighting = Sighting(flow, intake, all_limited, Downlink() if lan else downlink, now)
-                tally = self._tallies.setdefault((flow.sender, lan), Tally())
-                if total := tally.add(receiver, sighting, listeners, max_age):
-                    moved |= self._note(total, lan)
+            if receiver in listeners or (listeners and flow.sender == ROOT):  # Anyone may have fallen back on the root.
+                moved |= self._count(
+                    receiver, Sighting(flow, intake, all_limited, Downlink() if lan else downlink), listeners, lan
+                )
         return moved
 
-    def _note(self, total: Flow, lan: bool) -> bool:
-        gauge = self.totals.root_up
-        if sender := self.devices.get(total.sender):
+    def _count(self, receiver: str, sighting: Sighting, listeners: Set[str], lan: bool) -> bool:
+        name, gauge = sighting.flow.sender, self.totals.root_up
+        if sender := self.devices.get(name):
             gauge = sender.facts.lan_up if lan else sender.facts.up
-            self.touch(sender)
+        if not (tally := self._tallies.get((name, lan))) or tally.audience is not listeners:
+            tally = self._tallies[name, lan] = Tally(listeners)
         before, guess = gauge.rate, GUESSED_LAN_UP if lan else GUESSED_UP
-        gauge.note(total.rate, full=total.limited, probe=total.probe, guess=guess, round_number=self.totals.last_round)
+        if not (total := tally.add(receiver, sighting, before)):
+            return False
+        gauge.note(total.rate, full=total.full, probe=total.probe, guess=guess, round_number=self.totals.last_round)
+        if sender:
+            self.touch(sender)
         return gauge.rate is not None and not (before and 1 / NOTABLE_CHANGE < gauge.rate / before < NOTABLE_CHANGE)
-
-    @property
-    def root_up(self) -> float:
-        return min(self.totals.root_up.rate or self.root_limit or GUESSED_UP, self.root_limit or math.inf)
 
     def network(self, members: Iterable[Device], round_number: int, sha256: bytes, now: float) -> Network:
         """The planner's picture of those members that are present."""
@@ -146,9 +148,12 @@ class Fleet:
             if accusation.kind is Kind.PARENT_UNREACHABLE and self.devices[accuser].site == self.devices[accused].site
         )
         measured = [rate for device in present if (rate := device.facts.up.rate)]
-        guess = statistics.median_low(measured) if measured else min(GUESSED_UP, self.root_up)
+        # What is not known yet is most likely like what is.
+        known_root = self.totals.root_up.rate or self.root_limit
+        guess = statistics.median_low(measured) if measured else min(GUESSED_UP, known_root or math.inf)
+        root_up = known_root or guess
         gauges = [gauge for device in present for gauge in (device.facts.up, device.facts.lan_up)]
-        snap = classes([self.root_up, guess, GUESSED_LAN_UP, *(rate for gauge in gauges if (rate := gauge.rate))])
+        snap = classes([root_up, guess, GUESSED_LAN_UP, *(rate for gauge in gauges if (rate := gauge.cautious_rate))])
         nodes = []
         for device in present:
             if complaints[device.id] >= MAX_COMPLAINTS:  # Nobody suits it, or it is slandering: the root will do.
@@ -160,13 +165,13 @@ class Fleet:
                 if complaints[accuser] < MAX_COMPLAINTS
             ]
             fit = kinds.count(False) < ENOUGH_ACCUSERS
-            up = snap[facts.up.rate] if facts.up.rate else facts.upload_limit or snap[guess]
+            up = snap[facts.up.cautious_rate] if facts.up.cautious_rate else facts.upload_limit or snap[guess]
             nodes.append(
                 Node(
                     device.id,
                     up=min(up, limit) if fit and not device.enrolment.metered else 0,
-                    down=facts.down.rate or math.inf,
-                    lan_up=min(snap[facts.lan_up.rate or GUESSED_LAN_UP], limit) if fit else 0,
+                    down=facts.down.rate or self.totals.typical_down.rate or math.inf,
+                    lan_up=min(snap[facts.lan_up.cautious_rate or GUESSED_LAN_UP], limit) if fit else 0,
                     limit=limit,
                     reachable=bool(facts.reachable) and kinds.count(True) < ENOUGH_ACCUSERS,
                     site=device.site if cut_off[device.id] < ENOUGH_ACCUSERS else "",
@@ -178,4 +183,4 @@ class Fleet:
         round_trip = statistics.median(
             [device.facts.round_trip for device in present if device.facts.round_trip] or [0]
         )
-        return Network(min(snap[self.root_up], self.root_limit or math.inf), nodes, broken, round_trip)
+        return Network(min(snap[root_up], self.root_limit or math.inf), nodes, broken, round_trip)

@@ -35,7 +35,7 @@ class Round:
         self.share: Share | None = None
         self.failure = ""
         self.unsettled = ""  # Why the plan should be looked at again.
-        self.probing_until = 0.0
+        self.hold_until = 0.0  # Until then, new rates change no plan.
         self.report_seconds = 0.5
         self.unsaved: set[str] = set()
         self.is_saved = False
@@ -133,7 +133,9 @@ class Round:
             if leaf not in senders:
                 self.audiences[leaf, self._share_a_site(parent, leaf)] = {parent}
         for key, audience in self.audiences.items() if before else ():
-            if not audience <= before.get(key, set()):
+            if audience == before.get(key):
+                self.audiences[key] = before[key]  # The same object, so that its tally goes on.
+            elif not audience <= before.get(key, set()):
                 self._steady_from[key[0]] = now + self.report_seconds + SETTLING_SECONDS
 
     def _share_a_site(self, one: str, other: str) -> bool:

@@ -36,6 +36,7 @@ REMEMBERED_MODELS = 4
 RETIRED_ROUNDS = 16
 KEPT_REVISIONS = 100
 PROBE_REPORTS_SECONDS = 1.4
+REPORT_SPREAD_SECONDS = 0.2
 RATES_MOVED = "link rates changed"
 PLACES_PER_TURN = 200
 
@@ -187,6 +188,8 @@ class Rounds:
     def unsettle(self, live: Round | None, why: str) -> None:
         if live and (why != RATES_MOVED or not live.unsettled):
             live.unsettled = why
+            if why == RATES_MOVED:  # Other links may have changed too, and a new plan would drown their reports.
+                live.hold_until = max(live.hold_until, now() + live.report_seconds + REPORT_SPREAD_SECONDS)
             self._unsettled.set()
 
     async def send_all_again(self, why: str) -> None:
@@ -203,7 +206,7 @@ class Rounds:
             await asyncio.sleep(0.02)  # Bad news comes in batches.
             looked_at = 0
             for live in list(self.live.values()):
-                if live.unsettled == RATES_MOVED and now() < live.probing_until:
+                if live.unsettled == RATES_MOVED and now() < live.hold_until:
                     self._unsettled.set()
                 elif live.unsettled:
                     why, live.unsettled, looked_at = live.unsettled, "", looked_at + len(live.members)
@@ -250,7 +253,7 @@ class Rounds:
         if not is_first:
             log.info("Round %d: %d new places (%s)", live.number, len(changed), why)
         if any(place.probe for place in changed.values()):
-            live.probing_until = now() + PROBE_REPORTS_SECONDS + 4 * network.round_trip
+            live.hold_until = now() + PROBE_REPORTS_SECONDS + 4 * network.round_trip
         service.root.review()
         if not record.cancelled:
             service.root.call(child for stripe in range(len(plan.trees)) for child in placer.children(ROOT, stripe))

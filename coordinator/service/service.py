@@ -39,8 +39,7 @@ log = logging.getLogger(__name__)
 
 ROLL_CALL_SECONDS = 5
 ANSWERS_PER_SECOND = 200
-SETTLE_SECONDS = 0.3
-REPORT_SPREAD_SECONDS = 0.2
+SETTLE_SECONDS = 0.8
 MIN_SILENCE_SECONDS = 1.5
 BLAMING = (Kind.BAD_CHUNK, Kind.BAD_FRAME, Kind.PARENT_UNREACHABLE, Kind.PARENT_LOST, Kind.PARENT_STALLED)
 
@@ -154,6 +153,8 @@ class Service:
                 live.hear(device, status)
                 if live.delivered < delivered:
                     self.rounds.unsettle(live, f"{device.id} lost the file")
+                elif live.delivered > delivered:
+                    self.survey.consider_probing()
                 self.ledger.save_soon([live] if live.unsaved else [])
         if status.flows:
             self.learn(device.id, status.flows)
@@ -217,20 +218,16 @@ class Service:
         self.ledger.add_error(ErrorRecord(report.round, device.id, report.kind.value, *details))
 
     def learn(self, receiver: str, flows: Sequence[Flow]) -> None:
-        under_way = [live for live in self.rounds.live.values() if live.delivered < len(live.outcomes)]
-        latest = under_way or list(self.rounds.live.values())[-1:]
+        if self.survey.hear(receiver, flows):
+            return
+        speaker = self.fleet.devices.get(flows[0].sender if receiver == ROOT else receiver)
+        live = self.rounds.live.get(speaker.facts.target) if speaker else None
 
         def audience(sender: str, lan: bool) -> Set[str]:
-            if sender == ROOT and self.survey.probed:
-                return self.survey.probed
-            # The root's other rounds count only if they show up: most are waiting for absent devices.
-            found = (live.audience(sender, lan, now()) for live in reversed(latest))
-            return next((listeners for listeners in found if receiver in listeners), set())
+            return live.audience(sender, lan, now()) if live else set()
 
-        max_age = REPORT_SPREAD_SECONDS + max((live.report_seconds for live in latest), default=0.5)
-        if self.fleet.learn(receiver, flows, audience, max_age, now()):
-            for live in under_way:
-                self.rounds.unsettle(live, RATES_MOVED)
+        if self.fleet.learn(receiver, flows, audience):
+            self.rounds.unsettle(live, RATES_MOVED)
 
     def doubt_snapshot(self, sha256: bytes) -> None:
         async def check() -> None:

@@ -2,11 +2,16 @@
 
 import asyncio
 import math
+import statistics
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from coordinator.planning.rates import Downlink
 from coordinator.service.device import Device
+from treecast_core.protocol.messages import Flow
+from treecast_core.protocol.names import ROOT
 from treecast_core.relay.link import Link, Network
-from treecast_core.relay.upload import PROBE_SECONDS
+from treecast_core.relay.meter import MAX_PROBE_SECONDS
 from treecast_core.system.daemon import Tasks, now, wait_for
 
 if TYPE_CHECKING:
@@ -17,17 +22,19 @@ PARALLEL_DIALS = 128
 MIN_RECHECK_SECONDS = 2
 HIDDEN_RECHECK_SECONDS = 600
 QUIET_SECONDS = 0.5
-PROBED_DEVICES = 32
+PROBE_STEPS = (2, 8, 32)
+GROWTH = 1.4
+SLOWEST_LIKELY_DOWNLINK = 200_000
 
 
 class Survey:
     def __init__(self, service: "Service", network: Network, tasks: Tasks) -> None:
-        self.probed: set[str] = set()  # Who is reporting on the root's probe.
+        self._rates: dict[str, int] | None = None  # What each device saw of the probe that is under way.
         self._service, self._network, self._tasks = service, network, tasks
         self._queue: asyncio.Queue[Device] = asyncio.Queue()
         self._pending: dict[str, float] = {}
         self._checked_at: dict[str, float] = {}
-        self._linked = asyncio.Event()
+        self._stirred, self._answered = asyncio.Event(), asyncio.Event()
         for _ in range(PARALLEL_DIALS):
             tasks.spawn(self._check_forever())
         tasks.spawn(self._probe_forever())
@@ -75,31 +82,60 @@ class Survey:
             if not link.dialled and facts.public_host != link.remote[0]:
                 facts.public_host = link.remote[0]
                 self._service.on_device_changed(device, f"{device.id} has a new public address")
-            self._linked.set()
+            self.consider_probing()
+
+    def consider_probing(self) -> None:
+        self._stirred.set()
 
     def stand_back(self) -> None:
-        """A round is starting, and will measure the root better."""
-        self.probed = set()
+        """A round is starting, and needs the uplink."""
+        self._rates = None
         self._service.root.upload.end_probe()
 
+    def hear(self, receiver: str, flows: Sequence[Flow]) -> bool:
+        """Returns whether these flows were an answer to our probe."""
+        if self._rates is None or receiver not in self._rates:
+            return False
+        self._rates.update((receiver, flow.rate) for flow in flows if flow.sender == ROOT and flow.probe)
+        if all(self._rates.values()):
+            self._answered.set()
+        return True
+
     async def _probe_forever(self) -> None:
-        """A few children cannot show that an uplink is ample, so it is tried again each time the fleet doubles."""
-        service = self._service
-        while True:
-            await wait_for(self._linked, None)
-            while await wait_for(self._linked, QUIET_SECONDS):
+        """The root's probe is tried again each time the fleet doubles, until it has had enough devices to fill it."""
+        service, totals = self._service, self._service.fleet.totals
+        while totals.surveyed_devices * 2 <= PROBE_STEPS[-1]:
+            await wait_for(self._stirred, None)
+            while await wait_for(self._stirred, QUIET_SECONDS):
                 pass
-            totals = service.fleet.totals
-            if totals.surveyed_devices * 2 > PROBED_DEVICES or any(
-                live.is_active for live in service.rounds.live.values()
-            ):
-                continue
-            willing = [
-                device.id for device in service.fleet.enrolled() if device.online and not device.enrolment.metered
-            ]
-            linked = [name for name in willing if service.root.link_to(name)][:PROBED_DEVICES]
-            if len(linked) >= max(2, 2 * totals.surveyed_devices):
-                self.probed = set(linked)
-                service.root.probe(linked)
-                await asyncio.sleep(4 * PROBE_SECONDS)
-                totals.surveyed_devices, self.probed = len(self.probed) or totals.surveyed_devices, set()
+            willing = [each.id for each in service.fleet.enrolled() if each.online and not each.enrolment.metered]
+            linked = [name for name in willing if service.root.link_to(name)]
+            is_busy = any(live.is_active for live in service.rounds.live.values())
+            if not is_busy and len(linked) >= max(PROBE_STEPS[0] + 1, 2 * totals.surveyed_devices):
+                await self._probe_in_steps(linked)
+
+    async def _probe_in_steps(self, devices: list[str]) -> None:
+        """A few children cannot tell the root's uplink from their own downlinks. If more of them together get
+        more, it was their downlinks."""
+        totals, before = self._service.fleet.totals, list[int]()
+        for count in sorted({min(step, len(devices)) for step in PROBE_STEPS}):
+            if (rates := await self._probe(devices[:count])) is None:
+                return
+            if sum(rates) < GROWTH * sum(before) or not rates:
+                break
+            if before:
+                totals.typical_down = Downlink(statistics.median_high(before))
+            totals.root_up.note(sum(rates), full=True, probe=True, guess=0, round_number=totals.last_round)
+            if max(before := rates) < SLOWEST_LIKELY_DOWNLINK:
+                break
+        totals.surveyed_devices = len(devices)
+        self._service.ledger.save_soon()
+
+    async def _probe(self, devices: list[str]) -> list[int] | None:
+        """What each saw, or None if a round got in the way."""
+        self._rates = dict.fromkeys(devices, 0)
+        self._answered.clear()
+        self._service.root.probe(devices)
+        await wait_for(self._answered, MAX_PROBE_SECONDS)
+        rates, self._rates = self._rates, None
+        return None if rates is None else [rate for rate in rates.values() if rate]

@@ -85,7 +85,9 @@ class Fleet(ExitStack):
         return process
 
     def start_coordinator(self):
-        self.spawn("coordinator", BIN / "treecast", "serve", "--dir", self.folder, *["--no-broker"] * (not self.supervised))
+        self.spawn(
+            "coordinator", BIN / "treecast", "serve", "--dir", self.folder, *["--no-broker"] * (not self.supervised)
+        )
         until(lambda: control.notify(self.folder, control.Flush()))
 
     def start_agent(self, device, rogue=None, **options):

@@ -14,7 +14,9 @@ from treecast_core.relay import frames
 class MqttPeer:
     def __init__(self, fleet, credentials):
         self.messages, self.verdicts, self.connected, self.ended = {}, {}, False, threading.Event()
-        client = self._client = Client(CallbackAPIVersion.VERSION2, protocol=MQTTProtocolVersion.MQTTv5, reconnect_on_failure=False)
+        client = self._client = Client(
+            CallbackAPIVersion.VERSION2, protocol=MQTTProtocolVersion.MQTTv5, reconnect_on_failure=False
+        )
         client.tls_set_context(credentials.broker_context(fleet.settings.broker))
         client.on_connect = lambda *event: setattr(self, "connected", not event[3].is_failure)
         client.on_disconnect = lambda *_: self.ended.set()

@@ -5,7 +5,9 @@ import time
 from contextlib import suppress
 
 # Below the kernel's own range and apart for each pytest worker, so nobody takes a port between choice and use.
-_ports = itertools.cycle(range(first := 20000 + 1000 * int(os.environ.get("PYTEST_XDIST_WORKER", "gw9")[2:]), first + 1000))
+_ports = itertools.cycle(
+    range(first := 20000 + 1000 * int(os.environ.get("PYTEST_XDIST_WORKER", "gw9")[2:]), first + 1000)
+)
 
 
 def free_port():

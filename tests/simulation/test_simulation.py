@@ -49,7 +49,9 @@ class Simulation:
         host, folder = self.hosts[name], self.home / name
         connection = FakeConnection(self.broker, host)
         if name == ROOT:
-            program = self.service = Service(folder, self.chosen, Registry(folder), connection, host, (None, None), CODER_SPEED)
+            program = self.service = Service(
+                folder, self.chosen, Registry(folder), connection, host, (None, None), CODER_SPEED
+            )
         else:
             memory = Memory(folder, agent_settings.load(folder), host.certificate)
             program = Agent(memory, connection, host, None, lambda: (((name, host.port),), b""), CODER_SPEED)
@@ -124,7 +126,9 @@ class Simulation:
 
     def stragglers(self):
         latest = {name: Models(self.home / name).latest() for name in self.targets}
-        return [name for name, model in latest.items() if not model or (model.round, model.sha256) != self.targets[name]]
+        return [
+            name for name, model in latest.items() if not model or (model.round, model.sha256) != self.targets[name]
+        ]
 
     async def run(self):
         for name in self.hosts:

@@ -79,8 +79,9 @@ class Host:
     def plug(self):
         """What was lost meanwhile breaks the connections that it belonged to."""
         self.plugged = True
-        for link in [end for link in self.links for end in (link, link.twin)]:
+        for link in self.links:
             link.close()
+            link.twin.close()
         self.links = []
 
 
@@ -97,6 +98,9 @@ class FakeLink(Link):
 
     def set_reading(self, reading):
         assert reading, "simulated disks keep up"
+
+    def pace(self, rate):
+        pass  # These links lose nothing to bursts.
 
     def write(self, data):
         host, self.last_sent = self._host, now()

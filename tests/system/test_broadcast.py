@@ -34,7 +34,11 @@ def test_every_device_gets_exactly_the_file(fleet, size, topology):
     assert result["sha256"] == sha256(file.read_bytes()).hexdigest()
     fleet.assert_holding(file)
     stored = fleet.latest("d7")
-    assert (stored.path.name, stored.round, stat.S_IMODE(stored.path.stat().st_mode)) == (file.name, result["round"], 0o440)
+    assert (stored.path.name, stored.round, stat.S_IMODE(stored.path.stat().st_mode)) == (
+        file.name,
+        result["round"],
+        0o440,
+    )
 
 
 def test_show_gives_the_signed_config_and_a_complete_binary_tree(fleet):

@@ -46,7 +46,9 @@ def setting(make_fleet, monkeypatch):
 
 
 def content(size=20_000):
-    arrays = {name: ArrayRecord([numpy.random.default_rng(n).random(size), numpy.arange(11)]) for n, name in enumerate("ab")}
+    arrays = {
+        name: ArrayRecord([numpy.random.default_rng(n).random(size), numpy.arange(11)]) for n, name in enumerate("ab")
+    }
     return RecordDict({**arrays, "config": ConfigRecord({"rate": 0.1})})
 
 

@@ -84,7 +84,9 @@ def test_the_coordinator_moves_to_another_address_without_enrolling_again(make_f
     fleet.wait_online().send(b"announced")
     fleet.kill("coordinator")
     config = fleet.folder / "mosquitto.conf"  # From now on the old address is dead.
-    config.write_text(config.read_text().replace(f"{fleet.settings.broker.port}\n", f"{fleet.settings.broker.port} 127.0.0.2\n"))
+    config.write_text(
+        config.read_text().replace(f"{fleet.settings.broker.port}\n", f"{fleet.settings.broker.port} 127.0.0.2\n")
+    )
     settings.write_text(settings.read_text().replace("  host: ''", "  host: 127.0.0.2"))
     fleet.spawn("mosquitto", "/usr/sbin/mosquitto", "-c", config)
 
@@ -147,7 +149,9 @@ def test_report_metrics_and_watch_show_a_round(make_fleet):
     listening = {each.laddr for each in psutil.Process(fleet.processes["coordinator"].pid).net_connections()}
     assert ("127.0.0.1", fleet.settings.metrics_port) in listening
 
-    watch = subprocess.Popen([BIN / "treecast", "status", "--dir", fleet.folder, "--watch", "--json"], stdout=subprocess.PIPE)
+    watch = subprocess.Popen(
+        [BIN / "treecast", "status", "--dir", fleet.folder, "--watch", "--json"], stdout=subprocess.PIPE
+    )
     assert all(b'"round":1' in watch.stdout.readline() for _ in range(2))
     time.sleep(0.1)
     watch.send_signal(signal.SIGINT)

@@ -62,7 +62,10 @@ def test_an_agent_that_dies_keeps_its_last_model_and_resumes_with_what_it_had(ma
     fleet.start_agent("d1")
 
     fleet.wait_holding(file)
-    assert until(lambda: (result := delivery.wait(timeout=1)).quorum_met and result).wire_bytes <= SIZE - 20 * 8192 or moment != "in a write"
+    assert (
+        until(lambda: (result := delivery.wait(timeout=1)).quorum_met and result).wire_bytes <= SIZE - 20 * 8192
+        or moment != "in a write"
+    )
     until(lambda: not list((fleet.home / "d1/incoming").iterdir()))
 
 
@@ -237,7 +240,12 @@ def test_a_device_that_thinks_it_is_1970_takes_part(make_fleet):
         pytest.skip("libfaketime is not installed")
     fleet = make_fleet(3)
     fleet.kill("d1")
-    clock = {"LD_PRELOAD": library[0], "FAKETIME": "@1970-01-01 00:00:30", "FAKETIME_DONT_FAKE_MONOTONIC": "1", "TZ": "UTC"}
+    clock = {
+        "LD_PRELOAD": library[0],
+        "FAKETIME": "@1970-01-01 00:00:30",
+        "FAKETIME_DONT_FAKE_MONOTONIC": "1",
+        "TZ": "UTC",
+    }
     fleet.start_agent("d1", env=os.environ | clock | {"FAKETIME_FORCE_MONOTONIC_FIX": "0"})
     until(lambda: "1970-01-01" in (fleet.home / "d1.log").read_text().rpartition("Device d1")[0])
     until(lambda: (fleet.home / "d1.log").read_text().count("Connected to the broker") == 2)

@@ -133,7 +133,9 @@ def test_a_revoked_certificate_loses_the_broker_and_its_peers_in_mid_round(make_
     state = max((fleet.home / "d1/state").glob("v1-*")).read_bytes()
     ticket = decode(decode(state, dict)["assignment"], Assignment).place
 
-    fleet.cli("revoke", "d1") if how == "revoke" else fleet.cli("enroll", "--out", fleet.home / "new", "--replace", "d1")
+    fleet.cli("revoke", "d1") if how == "revoke" else fleet.cli(
+        "enroll", "--out", fleet.home / "new", "--replace", "d1"
+    )
 
     fleet.wait_holding(file, "d2", "d3", "d4")
     assert fleet.latest("d1") is None

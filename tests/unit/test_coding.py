@@ -50,7 +50,9 @@ def share_sent(new, old):
     options, size = alignment.options(fds[0], {b"b" * 32: fds[1]}), 0
     for at in range(0, len(new), 32768) if options else ():
         how, chunk = options[0].coding, new[at : at + 32768]
-        size += len(coding.encode(chunk, how.width, coding.read_base(fds[1], how, at, len(chunk)) if how.base else None))
+        size += len(
+            coding.encode(chunk, how.width, coding.read_base(fds[1], how, at, len(chunk)) if how.base else None)
+        )
     for fd in fds:
         os.close(fd)
     return size / len(new) if options else None

@@ -39,21 +39,22 @@ def noted(*samples):
     return gauge.rate and gauge.rate // 1000
 
 
-def test_a_gauge_ignores_one_bad_sample_follows_two_and_is_never_lowered_by_an_idle_link():
+def test_a_gauge_ignores_one_bad_sample_follows_two_or_a_collapse_and_is_never_lowered_by_an_idle_link():
     steady = [(100, True)] * 5
-    assert noted(*steady, (5, True)) == 100
-    assert noted(*steady, (5, True), (5, True)) == 5
+    assert noted(*steady, (50, True)) == 100
+    assert noted(*steady, (50, True), (50, True)) == 50
+    assert noted(*steady, (5, True)) == 5
     assert noted(*steady, *[(5, False)] * 5) == 100
-    assert noted(*steady, (300, False), (300, False)) == 300
+    assert noted(*steady, (300, False)) == 300
     assert noted((5, False)) is None
 
 
 def test_a_child_that_alone_keeps_lagging_is_blamed_on_its_own_downlink():
-    tally, slow = Tally(), Downlink()
-    for time in range(4):
-        tally.add("fast", Sighting(Flow("p", 500_000, False), 10**6, False, Downlink(), time), {"fast", "slow"}, 0.7)
-        total = tally.add("slow", Sighting(Flow("p", 300_000, True), 600_000, True, slow, time), {"fast", "slow"}, 0.7)
-        assert (total.rate, total.limited) == (800_000, False)
+    tally, slow = Tally({"fast", "slow"}), Downlink()
+    for _ in range(4):
+        assert not tally.add("fast", Sighting(Flow("p", 500_000, 10**6, False), 10**6, False, Downlink()), None)
+        total = tally.add("slow", Sighting(Flow("p", 300_000, 10**6, True), 600_000, True, slow), None)
+        assert (total.rate, total.full) == (800_000, False)
 
     assert slow.rate == 600_000
 

@@ -12,13 +12,22 @@ from treecast_core.system.sockets import may_dial
 DIGEST, SIGNED = b"d" * 32, m.Signed(b"payload", b"s" * 64)
 MESSAGES = [
     m.RoundConfig("fleet", 1, 2, "name", 100, DIGEST, 8192, DIGEST, DIGEST),
-    m.Place(DIGEST, 1, 1, DIGEST, (m.Route((m.Peer("a", (("host", 1),)),), (), 1),), (m.Coding(4, DIGEST, ((0, -3),)),)),
-    m.Status(b"i", True, held=(m.Held(1, DIGEST),), flows=(m.Flow("a", 5, True),), proof=m.Assignment(SIGNED, SIGNED)),
+    m.Place(
+        DIGEST, 1, 1, DIGEST, (m.Route((m.Peer("a", (("host", 1),)),), (), 1),), (m.Coding(4, DIGEST, ((0, -3),)),)
+    ),
+    m.Status(
+        b"i", True, held=(m.Held(1, DIGEST),), flows=(m.Flow("a", 5, 9, True),), proof=m.Assignment(SIGNED, SIGNED)
+    ),
     m.KeyMessage(DIGEST, (SIGNED,), SIGNED),
     m.ErrorReport(1, 2, m.Kind.BAD_CHUNK, 3, "a", "detail"),
     JoinRequest(b"secret", "a", b"request"),
 ]
-FRAMES = [frames.Subscribe(SIGNED, b"\xff"), frames.Heartbeat(), frames.Chunk(1, 2, b"", True, b"data"), frames.Decline(1)]
+FRAMES = [
+    frames.Subscribe(SIGNED, b"\xff"),
+    frames.Heartbeat(),
+    frames.Chunk(1, 2, b"", 9, True, b"data"),
+    frames.Decline(1),
+]
 
 
 @st.composite
@@ -85,7 +94,9 @@ def test_a_token_survives_being_wrapped_by_a_mail_program():
     assert Token.parse(f" {text[:30]}\r\n{text[30:]}\n") == token
 
 
-@pytest.mark.parametrize("host", ["169.254.1.1", "::ffff:169.254.1.1", "fe80::1", "0.0.0.0", "224.0.0.1", "127.0.0.1", "::1"])
+@pytest.mark.parametrize(
+    "host", ["169.254.1.1", "::ffff:169.254.1.1", "fe80::1", "0.0.0.0", "224.0.0.1", "127.0.0.1", "::1"]
+)
 def test_claimed_addresses_that_are_never_dialled(host):
     assert not may_dial(host, loopback=False)
     assert may_dial("192.0.2.1", loopback=False)

@@ -18,7 +18,9 @@ jobs = st.builds(Job, st.sampled_from([1e3, 1e5, 1e7, 1e9]), st.just(16384))
 
 @st.composite
 def networks(draw, sites=("", "", "", "a", "b"), holds=(False, False, False, True)):
-    node = st.tuples(rates | st.just(0), st.booleans(), st.sampled_from(sites), st.sampled_from(holds), st.binary(max_size=1))
+    node = st.tuples(
+        rates | st.just(0), st.booleans(), st.sampled_from(sites), st.sampled_from(holds), st.binary(max_size=1)
+    )
     nodes = [
         Node(f"d{number}", up, lan_up=100 * MBIT, reachable=reachable, site=site, holds=held, base=base)
         for number, (up, reachable, site, held, base) in enumerate(draw(st.lists(node, min_size=1, max_size=40)))
@@ -60,7 +62,9 @@ def test_striped_trees_span_the_fleet_and_enter_each_site_once(network, job):
 def test_no_uplink_is_planned_beyond_its_capacity(network, job):
     made, nodes = plan(network, job), {node.id: node for node in (Node(ROOT, network.root_up), *network.nodes)}
 
-    load = Counter(parent for tree in made.trees for child, parent in tree.items() if not same_site(nodes[parent], nodes[child]))
+    load = Counter(
+        parent for tree in made.trees for child, parent in tree.items() if not same_site(nodes[parent], nodes[child])
+    )
 
     assert all(edges * made.unit <= nodes[parent].up * 1.001 for parent, edges in load.items())
 
@@ -80,8 +84,16 @@ def test_repairs_leave_valid_trees(network, data, topology):
         assert_valid(network, made)
         fates = [data.draw(st.sampled_from(["same"] * 5 + ["gone", "done", "slow", "accuses"])) for _ in network.nodes]
         changes = {"done": {"holds": True}, "slow": {"up": 0.1 * MBIT}}
-        broken = {(made.trees[0][node.id], node.id) for node, fate in zip(network.nodes, fates, strict=True) if fate == "accuses"}
-        nodes = [replace(node, **changes.get(fate, {})) for node, fate in zip(network.nodes, fates, strict=True) if fate != "gone"]
+        broken = {
+            (made.trees[0][node.id], node.id)
+            for node, fate in zip(network.nodes, fates, strict=True)
+            if fate == "accuses"
+        }
+        nodes = [
+            replace(node, **changes.get(fate, {}))
+            for node, fate in zip(network.nodes, fates, strict=True)
+            if fate != "gone"
+        ]
         network = Network(network.root_up, nodes, {edge for edge in broken | network.broken if edge[0] != ROOT})
         made = replan(network, job, made)
     assert_valid(network, made)

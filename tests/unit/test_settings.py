@@ -59,7 +59,12 @@ def test_a_mistake_is_named(text, message):
 
 @pytest.mark.parametrize(
     ("text", "address"),
-    [("pi.lan", ("pi.lan", 7)), ("pi:80", ("pi", 80)), ("2001:db8::1", ("2001:db8::1", 7)), ("'[::1]:80'", ("::1", 80))],
+    [
+        ("pi.lan", ("pi.lan", 7)),
+        ("pi:80", ("pi", 80)),
+        ("2001:db8::1", ("2001:db8::1", 7)),
+        ("'[::1]:80'", ("::1", 80)),
+    ],
 )
 def test_announce_takes_names_and_both_kinds_of_address(text, address):
     assert agent(f"id: a\nannounce: {text}").announced(7) == address
@@ -76,7 +81,9 @@ def test_any_text_gives_settings_or_advice(text):
 def test_mosquitto_files_follow_the_settings_until_they_are_edited(tmp_path):
     config = tmp_path / "mosquitto.conf"
     for port in (1111, 2222):
-        mosquitto.write_files(tmp_path, parse(f"fleet: f\nhost: h\nbroker: {{port: {port}}}".encode(), CoordinatorSettings))
+        mosquitto.write_files(
+            tmp_path, parse(f"fleet: f\nhost: h\nbroker: {{port: {port}}}".encode(), CoordinatorSettings)
+        )
         assert f"listener {port}" in config.read_text()
     config.write_text(edited := config.read_text() + "log_type all\n")
 

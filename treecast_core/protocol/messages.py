@@ -26,6 +26,7 @@ MAX_FLOWS = 32
 MAX_KEYS = 1000
 MAX_REVOKED = 4000
 MAX_TEXT = 300
+MAX_RATE = 10**11
 
 Name = Annotated[str, Meta(pattern=NAME_PATTERN)]
 Text = Annotated[str, Meta(max_length=MAX_TEXT)]
@@ -143,9 +144,14 @@ class Flow(Message, frozen=True):
     """What a receiver saw of one sender."""
 
     sender: Name
-    rate: Count  # Bytes a second.
+    size: Count
+    microseconds: Annotated[int, Meta(ge=1, le=1 << 53)]
     limited: bool  # The sender had more ready than the path would take.
     probe: bool = False
+
+    @property
+    def rate(self) -> int:
+        return min(MAX_RATE, self.size * 1_000_000 // self.microseconds)
 
 
 class Held(Message, frozen=True):

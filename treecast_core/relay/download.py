@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
 
 from treecast_core.errors import Untrusted
-from treecast_core.protocol.messages import Addresses, Coding, Kind, Peer
+from treecast_core.protocol.messages import Addresses, Coding, Flow, Kind, Peer
 from treecast_core.protocol.names import ROOT
 from treecast_core.protocol.trust import Target
 from treecast_core.relay import chunks, coding, patience
@@ -131,6 +131,7 @@ class Download:
     def _ask(self, feed: Feed, link: Link, *, again: bool) -> None:
         feed.link, link.reader.limit = link, MAX_DATA_FRAME
         link.set_reading(not self._paused)
+        link.meter.expect(now())
         wanted = 0 if self._found is not None else feed.wanted & self._share.missing
         bitmap = wanted.to_bytes((wanted.bit_length() + 7) // 8, "little")
         refused = tuple(offered.tag for offered in self._target.place.codings if offered.tag in self._refused)
@@ -259,6 +260,7 @@ class Download:
             for feed in self._feeds.values():
                 feed.watch.last_heard = now()
                 if feed.link:
+                    feed.link.meter.expect(now())
                     feed.link.set_reading(not paused)
 
     def tick(self, *, we_were_late: bool) -> bool:
@@ -271,18 +273,38 @@ class Download:
             self._judge(feed)
         return bool(self._share.missing)
 
+    def overdue_after(self) -> dict[Link, float]:
+        return {feed.link: self._path(feed).overdue for feed in self._waiting() if feed.link}
+
+    def unlinked(self) -> list[Flow]:
+        """Parents that cannot even finish a handshake have sent us nothing, which also says something."""
+        return [
+            Flow(feed.peer.id, 0, int(waited * 1e6), limited=True)
+            for feed in self._waiting()
+            if not feed.link
+            and (waited := now() - feed.watch.last_heard) > PARENT_DIAL_SECONDS + self._path(feed).overdue
+        ]
+
+    def _waiting(self) -> list[Feed]:
+        return [feed for feed in self._feeds.values() if self._expects(feed) and not self._paused]
+
+    def _path(self, feed: Feed) -> patience.Path:
+        link, planned = feed.link, self._target.place.rate
+        rate, round_trip = (
+            (link.meter.recent_rate or planned, link.round_trip) if link else (planned, UNKNOWN_ROUND_TRIP)
+        )
+        return patience.Path(rate, round_trip, feed.depth, self._share.config.chunk_size, feed.peer.id == ROOT)
+
     def _judge(self, feed: Feed) -> None:
-        link, rate, round_trip = feed.link, self._target.place.rate, UNKNOWN_ROUND_TRIP
-        if link:
+        if link := feed.link:
             feed.watch.last_heard = max(feed.watch.last_heard, link.last_heard)
-            rate, round_trip = link.meter.recent_rate or rate, link.round_trip
             self._best_rate = max(self._best_rate, link.meter.recent_rate)
-        verdict = feed.watch.judge(patience.Path(rate, round_trip, feed.depth, self._share.config.chunk_size), now())
+        verdict = feed.watch.judge(self._path(feed), now())
         if verdict is Verdict.SILENT:
             self._move_on(feed.peer.id, Kind.PARENT_LOST if link else Kind.PARENT_UNREACHABLE, detail="it is silent")
             if link:
                 link.close()
-        elif verdict is Verdict.STALLED and feed.peer.id != ROOT:  # Nobody has more than the root.
+        elif verdict is Verdict.STALLED:
             self._move_on(feed.peer.id, Kind.PARENT_STALLED, detail="it is alive but sends too little")
         elif not link:
             self._connect(feed)

@@ -46,6 +46,7 @@ class Chunk(Message, frozen=True, tag=6):
     round: Count
     index: Count
     coding: Nonce
+    sent_ms: Count  # By the sender's own clock.
     backlog: bool  # It had to wait for the link, so its arrival time shows the path's capacity.
     data: bytes
 
@@ -53,6 +54,7 @@ class Chunk(Message, frozen=True, tag=6):
 class Padding(Message, frozen=True, tag=7):
     """Fills a link during a probe. An empty one ends the probe."""
 
+    sent_ms: Count
     backlog: bool
     data: bytes
 

@@ -42,6 +42,10 @@ class Link(ABC):
     def set_reading(self, reading: bool) -> None: ...
 
     @abstractmethod
+    def pace(self, rate: float | None) -> None:
+        """Spreads packets out to at most this many bytes a second."""
+
+    @abstractmethod
     def _release(self) -> None: ...
 
     def send(self, frame: Frame) -> None:

@@ -4,53 +4,73 @@ import math
 
 from treecast_core.protocol.messages import Flow
 
-MIN_SECONDS = 0.3
-MIN_BYTES = 1 << 20  # On a fast link this much is a fair sample, however short.
 BACKLOG_SHARE = 0.6
+QUEUEING_SHARE = 0.6
+STEADY_SECONDS = 0.3
 IDLE_SECONDS = 1.0
-MAX_PROBE_SECONDS = 3.0
+MAX_PROBE_SECONDS = 5.0
 
 
 class Meter:
     def __init__(self) -> None:
         self.recent_rate = 0
-        self._last_arrival = self._probed_at = -math.inf
+        self._last_arrival = self._last_sent = self._quiet_since = self._probed_at = -math.inf
         self._clear()
 
     def _clear(self) -> None:
         self._bytes = 0
-        self._seconds = self._backlog_seconds = 0.0
+        self._seconds = self._sending_seconds = self._backlog_seconds = 0.0
 
-    def arrived(self, size: int, backlog: bool, now: float) -> None:
-        gap, self._last_arrival = now - self._last_arrival, now
-        if gap == math.inf or (gap > IDLE_SECONDS and not backlog):  # A pause says nothing about the link's speed.
+    def arrived(self, size: int, sent: float, backlog: bool, now: float) -> None:
+        """`sent` is by the sender's clock, so only its differences mean anything."""
+        gap, sending_gap = now - self._last_arrival, sent - self._last_sent
+        self._last_arrival, self._last_sent, self._quiet_since = now, sent, now
+        if gap == math.inf or (sending_gap > IDLE_SECONDS and not backlog):  # A pause says nothing about the link.
             self._clear()
             return
         self._bytes += size
         self._seconds += gap
-        if backlog:
-            self._backlog_seconds += gap
+        self._sending_seconds += sending_gap
+        self._backlog_seconds += gap * backlog
 
-    def padding_arrived(self, size: int, backlog: bool, now: float) -> None:
+    def padding_arrived(self, size: int, sent: float, backlog: bool, now: float) -> None:
         if not self._is_probing(now):
             self._last_arrival, self._probed_at = -math.inf, now
-        self.arrived(size, backlog, now)
+        self.arrived(size, sent, backlog, now)
 
     def end_probe(self, sender: str) -> Flow | None:
         self._probed_at = -math.inf
         return self._take(sender, probe=True)
 
-    def take(self, sender: str, now: float) -> Flow | None:
-        """The flow since the last one taken, if there has been enough of it to judge. A probe is taken whole."""
-        return None if self._is_probing(now) else self._take(sender, probe=False)
+    def expect(self, now: float) -> None:
+        """We have asked for chunks, or heard that the sender has none yet: the link is keeping up."""
+        self._quiet_since = now
+
+    def take(self, sender: str, now: float, overdue_after: float = math.inf) -> Flow | None:
+        """The flow since the last one taken. A probe is taken whole.
+
+        A link that owes us chunks and brings not even a heartbeat for `overdue_after` is choked, which is news too.
+        """
+        if self._is_probing(now):
+            return None
+        if (quiet := now - self._quiet_since) > overdue_after:
+            self._seconds, self._last_arrival = self._seconds + min(quiet, now - self._last_arrival), now
+            return self._flow(sender, limited=True)
+        return self._take(sender, probe=False)
 
     def _is_probing(self, now: float) -> bool:
         return now - self._probed_at < MAX_PROBE_SECONDS
 
     def _take(self, sender: str, *, probe: bool) -> Flow | None:
-        if self._seconds <= 0 or (self._seconds < MIN_SECONDS and self._bytes < MIN_BYTES):
+        if not (seconds := self._seconds):
             return None
-        limited = self._backlog_seconds > BACKLOG_SHARE * self._seconds
-        self.recent_rate = int(self._bytes / self._seconds)
+        # Buffers hide a backlog from the sender for a while, but frames then arrive more slowly than they left.
+        limited = self._backlog_seconds > BACKLOG_SHARE * seconds or self._sending_seconds < QUEUEING_SHARE * seconds
+        if seconds > STEADY_SECONDS:
+            self.recent_rate = int(self._bytes / seconds)
+        return self._flow(sender, limited=limited, probe=probe)
+
+    def _flow(self, sender: str, *, limited: bool, probe: bool = False) -> Flow:
+        flow = Flow(sender, self._bytes, max(1, round(self._seconds * 1e6)), limited, probe)
         self._clear()
-        return Flow(sender, self.recent_rate, limited, probe)
+        return flow

@@ -1,6 +1,7 @@
 """A relay: one host's links, and the upload and download that use them. The root is one with no download."""
 
 import asyncio
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Protocol
@@ -101,7 +102,9 @@ class Relay:
             self.upload.probe(links)
 
     def take_flows(self) -> list[Flow]:
-        return [flow for link in self._all_links() if (flow := link.meter.take(link.peer, now()))]
+        overdue = self.download.overdue_after() if self.download else {}
+        flows = (link.meter.take(link.peer, now(), overdue.get(link, math.inf)) for link in self._all_links())
+        return [flow for flow in flows if flow] + (self.download.unlinked() if self.download else [])
 
     def review(self) -> None:
         """Applies a change of round, key or revocations to every link."""
@@ -127,20 +130,22 @@ class Relay:
     def on_frame(self, link: Link, frame: Frame) -> None:
         match frame:
             case Chunk():
-                link.meter.arrived(len(frame.data), frame.backlog, now())
+                link.meter.arrived(len(frame.data), frame.sent_ms / 1000, frame.backlog, now())
                 if self.download:
                     self.download.on_chunk(link, frame)
             case Padding() if frame.data:
-                link.meter.padding_arrived(len(frame.data), frame.backlog, now())
+                link.meter.padding_arrived(len(frame.data), frame.sent_ms / 1000, frame.backlog, now())
             case Padding() if flow := link.meter.end_probe(link.peer):
                 self._host.on_probed(flow)
+            case Heartbeat() | Hashes():
+                link.meter.expect(now())
+                if self.download and isinstance(frame, Hashes):
+                    self.download.on_hashes(link, frame)
             case Subscribe():
                 self.upload.subscribe(link, frame)
                 self.stir()
             case Unsubscribe():
                 self.upload.drop(link)
-            case Hashes() if self.download:
-                self.download.on_hashes(link, frame)
             case Decline() if self.download:
                 self.download.on_decline(link, frame.round)
 

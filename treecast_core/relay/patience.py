@@ -1,5 +1,6 @@
 """When a child should leave its parent. Pure: time and measurements are arguments."""
 
+import math
 from dataclasses import dataclass
 from enum import Enum, auto
 
@@ -8,8 +9,9 @@ SILENCE_SECONDS = 2.0
 SLOWEST_RATE = 16_000  # Bytes a second: half of a 256 kbit/s uplink. We assume it until we have seen better.
 TRICKLE_RATE = 2_000
 TRICKLE_SHARE = 1 / 8
-LOSS_RECOVERY_BYTES = 64_000
+LOSS_RECOVERY_BYTES = 200_000
 ROUND_TRIPS = 8
+ROOT_LENIENCY = 3  # It is the last fallback, and the busiest sender.
 
 
 class Verdict(Enum):
@@ -26,16 +28,33 @@ class Path:
     round_trip: float
     depth: int
     chunk_size: int
+    is_root: bool = False
+
+    @property
+    def _chunk_seconds(self) -> float:
+        return self.chunk_size / max(self.rate, SLOWEST_RATE)
+
+    @property
+    def _leniency(self) -> int:
+        return ROOT_LENIENCY if self.is_root else 1
+
+    @property
+    def overdue(self) -> float:
+        """How long without a frame is worth telling the coordinator."""
+        return self._leniency * (1.5 * HEARTBEAT_SECONDS + 2 * self.round_trip + 4 * self._chunk_seconds)
 
     @property
     def silence(self) -> float:
         """How long a healthy link can be quiet: TCP takes longer to recover on slow and distant ones."""
-        return SILENCE_SECONDS + ROUND_TRIPS * self.round_trip + LOSS_RECOVERY_BYTES / max(self.rate, SLOWEST_RATE)
+        recovery = ROUND_TRIPS * self.round_trip + LOSS_RECOVERY_BYTES / max(self.rate, SLOWEST_RATE)
+        return self._leniency * (SILENCE_SECONDS + recovery)
 
     @property
     def starvation(self) -> float:
         """Deeper devices wait longer, so that a repair above them comes first and their subtree stays together."""
-        return (2 + self.depth) * self.silence + 2 * (1 + self.depth) * self.chunk_size / max(self.rate, SLOWEST_RATE)
+        if self.is_root:  # Nobody has more than the root.
+            return math.inf
+        return 2 * self.silence + self.depth * (SILENCE_SECONDS + 2 * self._chunk_seconds)
 
 
 @dataclass

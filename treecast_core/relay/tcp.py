@@ -20,6 +20,7 @@ from treecast_core.system.tls import RELAY_PROTOCOL, Credentials, fingerprint
 
 HANDSHAKE_SECONDS = 10
 UNSENT_BYTES = 16 << 10  # The kernel may hold this much that it has not sent; the rest waits with us.
+SO_MAX_PACING_RATE = 47
 READS_PER_TURN = 32
 MAX_QUEUED_FRAMES = 256
 TLS_RECORD_BYTES = 16 << 10
@@ -46,6 +47,10 @@ class TlsLink(Link):
             self._loop.add_reader(self._fd, self._read)
         else:
             self._loop.remove_reader(self._fd)
+
+    def pace(self, rate: float | None) -> None:
+        if not self.closed:
+            self._socket.setsockopt(socket.SOL_SOCKET, SO_MAX_PACING_RATE, int(rate or -1))
 
     def _read(self) -> None:
         self.last_heard = now()  # Part of a TLS record is a sign of life too.

@@ -23,6 +23,8 @@ MAX_LOAD_BYTES = 1 << 20
 LIMIT_SLACK_SECONDS = 0.02  # Timers fire late; this much of the lost time is made up.
 LEAD_SECONDS = 0.05
 LAG_SECONDS = 0.2
+PACED_BELOW = 50_000  # On a link this slow one burst fills the queue, and TCP then stalls for seconds.
+PACING_FACTOR = 1.5
 PROBE_SECONDS = 0.7
 PROBE_BYTES = 2 << 20
 PADDING = bytes(8 << 10)
@@ -134,6 +136,7 @@ class Upload:
         outlet.owed = int.from_bytes(request.wanted, "little") & chunks.everything(share.config.chunks) & ~outlet.sent
         stripes = (chunks.stripe(index, len(place.routes), share.config.chunks) for index in range(len(place.routes)))
         outlet.rate, outlet.due = place.rate * sum(bool(stripe & outlet.owed) for stripe in stripes), now()
+        outlet.link.pace(PACING_FACTOR * outlet.rate if 0 < outlet.rate < PACED_BELOW else None)
         outlet.ready = deque(chunks.members(outlet.owed & share.have))
         self._wake(outlet)
 
@@ -158,6 +161,7 @@ class Upload:
         """Fills these links for a moment, so that their far ends see what our uplink can do."""
         for link in links:
             outlet = self._outlets.setdefault(link, Outlet(link))
+            link.pace(None)
             outlet.padding_left, outlet.padding_until = PROBE_BYTES, now() + PROBE_SECONDS
             self._enqueue(outlet)
         self._take_turns()
@@ -251,18 +255,18 @@ class Upload:
         index = outlet.ready.popleft()
         outlet.owed &= ~(1 << index)
         outlet.sent |= 1 << index
-        return Chunk(share.config.round, index, piece.tag, outlet.backlog, piece.data)
+        return Chunk(share.config.round, index, piece.tag, _stamp(), outlet.backlog, piece.data)
 
     def _next_padding(self, outlet: Outlet) -> Frame | None:
         if outlet.padding_left is None:
             return None
         if outlet.padding_left <= 0 or now() >= outlet.padding_until:
             outlet.padding_left = None
-            return Padding(outlet.backlog, b"")
+            return Padding(_stamp(), outlet.backlog, b"")
         if outlet.share and outlet.ready:
             return None  # A real chunk is on its way from the disk.
         outlet.padding_left -= len(PADDING)
-        return Padding(outlet.backlog, PADDING)
+        return Padding(_stamp(), outlet.backlog, PADDING)
 
     async def load_forever(self) -> None:
         """One load at a time: a sibling that wants the same chunks then finds them in the cache."""
@@ -302,6 +306,10 @@ class Upload:
                 self._source.on_rot(share, key[1], None)
         if not all(pieces):
             self.review()
+
+
+def _stamp() -> int:
+    return int(now() * 1000)
 
 
 def _may_serve(share: Share, place: Place) -> bool:
