@@ -15,8 +15,8 @@ WIDTHS = (4, 2, 8, 1)
 WORTHWHILE = 0.97
 SEARCH_BYTES = 128 << 10
 NEEDLE_BYTES = 14
-NEEDLES = 4
-STRIDE = 4
+NEEDLES = 3
+STRIDE = 8  # A multiple of every width.
 FAILED_SEARCHES = 2
 
 
@@ -66,13 +66,13 @@ def _line_up(fd: int, base: int) -> tuple[tuple[int, int], ...]:
     """For each stretch of the file, the distance to its counterpart in the base. Empty if they are unrelated."""
 
     def cost(offset: int, shift: int) -> int:
-        return _cost(fd, base, Coding(STRIDE, shifts=((0, shift),)), offset, SAMPLE_BYTES)
+        return _cost(fd, base, Coding(WIDTHS[0], shifts=((0, shift),)), offset, SAMPLE_BYTES)
 
     known = list(dict.fromkeys([0, os.fstat(base).st_size - os.fstat(fd).st_size]))
     shifts: list[tuple[int, int]] = []
     searches, previous = FAILED_SEARCHES, 0
     for point in _points(fd, MAX_SHIFTS, SAMPLE_BYTES):
-        enough = WORTHWHILE * _cost(fd, None, Coding(STRIDE), point, SAMPLE_BYTES)
+        enough = WORTHWHILE * _cost(fd, None, Coding(WIDTHS[0]), point, SAMPLE_BYTES)
         least, _, best = min((cost(point, shift), rank, shift) for rank, shift in enumerate(known))
         if least >= enough and searches:
             least, best = min([(least, best), *((cost(point, s), s) for s in _search(fd, base, point, known[0]))])

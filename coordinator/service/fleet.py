@@ -136,6 +136,10 @@ class Fleet:
             self.touch(sender)
         return gauge.rate is not None and not (before and 1 / NOTABLE_CHANGE < gauge.rate / before < NOTABLE_CHANGE)
 
+    @property
+    def known_root_up(self) -> int:
+        return self.totals.root_up.rate or self.root_limit
+
     def network(self, members: Iterable[Device], round_number: int, sha256: bytes, now: float) -> Network:
         """The planner's picture of those members that are present."""
         present = [device for device in members if device.is_present(now)]
@@ -149,7 +153,7 @@ class Fleet:
         )
         measured = [rate for device in present if (rate := device.facts.up.rate)]
         # What is not known yet is most likely like what is.
-        known_root = self.totals.root_up.rate or self.root_limit
+        known_root = self.known_root_up
         guess = statistics.median_low(measured) if measured else min(GUESSED_UP, known_root or math.inf)
         root_up = known_root or guess
         gauges = [gauge for device in present for gauge in (device.facts.up, device.facts.lan_up)]

@@ -92,7 +92,7 @@ class Round:
                 delivered.append(name)
                 saved += max(0, self.config.size - outcome.wire_bytes)
             elif why := self._why_not(devices[name], now):
-                missing[name] = why
+                missing[name] = f"{why}; {outage}" if outage else why
             else:
                 hopeful += 1
                 if names:

@@ -231,7 +231,7 @@ class Rounds:
         drawn = record.plan
         live.adopt(plan, now())
         record.revision += 1
-        placer = Placer(live, network, service.coder_speed, rates_known=self._fleet.totals.root_up.rate is not None)
+        placer = Placer(live, network, service.coder_speed, rates_known=bool(self._fleet.known_root_up))
         places = {name: placer.place(device, may_probe=is_first) for name, device in live.members.items()}
         changed = {
             name: place

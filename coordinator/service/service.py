@@ -76,7 +76,9 @@ class Service:
     async def run(self) -> None:
         async def connect() -> None:
             await self.rounds.send_all_again("the coordinator started")
-            await self.broker.run(Session(ROOT, [self._topics.status("+"), self._topics.errors("+")]), self)
+            await self.broker.run(
+                Session(ROOT, [self._topics.key, self._topics.status("+"), self._topics.errors("+")]), self
+            )
 
         for job in (connect(), self.rounds.steer_forever(), self.ledger.save_forever()):
             self.tasks.spawn(job)
@@ -118,7 +120,7 @@ class Service:
 
     def on_message(self, topic: str, payload: bytes) -> None:
         device, self._last_heard = self.fleet.devices.get(Topics.device_of(topic)), now()
-        if device and payload and not device.enrolment.revoked:
+        if device and payload and topic != self._topics.key and not device.enrolment.revoked:
             try:
                 if topic.endswith("/status"):
                     self._on_status(device, decode(payload, Status))

@@ -90,13 +90,12 @@ def test_a_partial_file_that_rots_is_caught_by_the_whole_file_check(make_fleet):
 
 
 def test_a_relay_whose_stored_model_rots_passes_nothing_bad_on_and_heals(make_fleet):
-    fleet = make_fleet(2, mbit=8)
+    fleet = make_fleet(2, mbit=40)
     fleet.kill("d2")
     until(lambda: not fleet.device("d2").online)
-    fleet.coordinator.publish(file := fleet.file(2 * SIZE)).wait(quorum=1)
-    for offset in range(SIZE, 2 * SIZE - 30, SIZE // 7):
+    fleet.coordinator.publish(file := fleet.file(12_000_000)).wait(quorum=1)
+    for offset in range(6_000_000, 6_300_000, 16384):  # In every stripe, and long gone from the relay's memory.
         damage(fleet.latest("d1").path, offset)
-    until(lambda: "coordinator" in fleet.parents()[0].values())
     fleet.start_agent("d2")
 
     fleet.wait_holding(file)

@@ -25,6 +25,7 @@ log = logging.getLogger(__name__)
 KEEP_ALIVE_SECONDS = 60  # Costs about 0.4 MB a day.
 MAX_RETRY_SECONDS = 30
 HANDSHAKE_SECONDS = 10
+NO_KEY = "the broker sends no key: its ACL denies it (see docs/own-broker.md), or the coordinator is away"
 SETTLED_SECONDS = 3  # Clones throw each other out sooner than this, and so keep backing off.
 
 
@@ -37,7 +38,7 @@ class Listener(Protocol):
 @dataclass(frozen=True)
 class Session:
     client_id: str
-    subscriptions: Sequence[str]
+    subscriptions: Sequence[str]  # The first is the key topic, which is never empty for long.
     will: tuple[str, bytes] | None = None
 
 
@@ -106,6 +107,8 @@ class MqttBroker:
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self.local_host, fd = sock.getsockname()[0], sock.fileno()
 
+        has_key = False
+
         def end(why: str) -> None:
             if not ended.done():
                 self.connected = False
@@ -138,6 +141,9 @@ class MqttBroker:
                 self._complain(f"the broker's ACL denied a publish ({code}); see docs/own-broker.md")
 
         def on_message(_client: Client, _data: object, message: MQTTMessage) -> None:
+            nonlocal has_key
+            if message.topic == session.subscriptions[0]:
+                has_key, self.problem = True, self.problem if self.problem != NO_KEY else ""
             loop.call_soon(listener.on_message, message.topic, bytes(message.payload))
 
         def on_write_wanted(*_: Any) -> None:
@@ -158,6 +164,8 @@ class MqttBroker:
                 client.loop_misc()
                 if not self.connected:
                     end("it does not answer")
+                elif not has_key and not self.problem:  # MQTT 3.1.1 denies in silence, as Mosquitto does for reads.
+                    self._complain(NO_KEY)
             return ended.result()
         finally:
             # With no DISCONNECT packet the broker sends our will, which is what others need to hear.

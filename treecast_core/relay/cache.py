@@ -1,6 +1,7 @@
 """Recent chunks as they travel, so that siblings share one read and one coding."""
 
 from collections import OrderedDict
+from collections.abc import Container
 
 from treecast_core.relay.share import Piece
 
@@ -25,6 +26,6 @@ class PieceCache:
         while self._size > self.capacity:
             self._size -= len(self._pieces.popitem(last=False)[1].data) + ENTRY_BYTES
 
-    def clear(self) -> None:
-        self._pieces.clear()
-        self._size = 0
+    def keep_only(self, rounds: Container[int]) -> None:
+        for key in [key for key in self._pieces if key[0] not in rounds]:
+            self._size -= len(self._pieces.pop(key).data) + ENTRY_BYTES

@@ -289,7 +289,7 @@ class Download:
         return [feed for feed in self._feeds.values() if self._expects(feed) and not self._paused]
 
     def _path(self, feed: Feed) -> patience.Path:
-        link, planned = feed.link, self._target.place.rate
+        link, planned = feed.link, self._target.place.rate or self._best_rate
         rate, round_trip = (
             (link.meter.recent_rate or planned, link.round_trip) if link else (planned, UNKNOWN_ROUND_TRIP)
         )

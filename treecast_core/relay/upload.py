@@ -114,6 +114,7 @@ class Upload:
         """Decides every subscription again, after a change of round, key or revocations."""
         for outlet in list(self._outlets.values()):
             self._admit(outlet)
+        self._cache.keep_only({each.share.config.round for each in self._outlets.values() if each.share and each.owed})
 
     def _admit(self, outlet: Outlet) -> None:
         if not (request := outlet.request):
@@ -183,7 +184,7 @@ class Upload:
         return bool(waiting)
 
     def forget_pieces(self) -> None:
-        self._cache.clear()
+        self._cache.keep_only(())
 
     def _wake(self, outlet: Outlet) -> None:
         self._enqueue(outlet)

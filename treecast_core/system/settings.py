@@ -114,7 +114,7 @@ def _struct(node: yaml.MappingNode, kind: type[S], prefix: str) -> S:
         if key in seen:
             raise UsageError(f"{where} is set twice. Keep one.")
         seen.add(key)
-        if not value.tag.endswith(":null"):
+        if not value.tag.endswith(":null") or (fields[key].required and value.value):  # `null` can be an id.
             values[key] = _value(value, fields[key].type, where, f"{prefix}{key}.")
     for name, field in fields.items():
         if field.required and name not in values:
