@@ -15,6 +15,7 @@ SLOW_DOWNLINK = 0.8
 LAN_MARGIN = 1.5
 WORTHWHILE_SHARE = 0.92
 WORTHWHILE_SECONDS = 0.4
+ROUTE_BYTES = 300  # New places cross the root's uplink too.
 
 
 def plan(network: Network, job: Job) -> Plan:
@@ -28,7 +29,8 @@ def replan(network: Network, job: Job, current: Plan) -> Plan:
         mended = current if _still_fits(network, current) else fresh
     else:
         mended = _striped(network, job, current)
-    worthwhile = WORTHWHILE_SHARE * forecast(network, job, mended).relay_seconds - WORTHWHILE_SECONDS
+    price = WORTHWHILE_SECONDS + len(network.nodes) * (1 + len(fresh.trees)) * ROUTE_BYTES / network.root_up
+    worthwhile = WORTHWHILE_SHARE * forecast(network, job, mended).relay_seconds - price
     return fresh if forecast(network, job, fresh).relay_seconds < worthwhile else mended
 
 

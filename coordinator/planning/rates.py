@@ -1,6 +1,8 @@
 """Learns link rates from what receivers saw. A sender's own word never counts."""
 
+import math
 import statistics
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Set
 from dataclasses import dataclass, replace
 
@@ -9,7 +11,7 @@ import msgspec
 from treecast_core.protocol.messages import Flow
 
 HISTORY = 5
-CLASS_WIDTH = 1.2
+CLASS_BELOW, CLASS_ABOVE = 1.1, 1.25  # To overrate a link slows everyone; to underrate it wastes only a little.
 SAME = 0.85  # Two rates this close are one rate, measured twice.
 COLLAPSE, SURGE = 0.2, 1.6  # One sample beyond these is no noise.
 SLUMP = 0.65  # Nor are two in a row below this.
@@ -120,14 +122,23 @@ class Tally:
             each.flow.limited and not (each.all_limited and each.downlink.judge(each.intake, each.flow.rate / typical))
             for each in batch
         )
-        return Total(sum(rates), held_back > FULL_SHARE * len(batch), any(each.flow.probe for each in batch))
+        rate, probe = sum(rates), any(each.flow.probe for each in batch)
+        if probe:
+            # Its flows begin together and end apart. The last ones have the link to themselves, so the sum is too
+            # high; or they are waiting to resend, so all bytes over the longest time is too low.
+            longest = max(each.flow.microseconds for each in batch)
+            rate = int(math.sqrt(rate * sum(each.flow.size for each in batch) * 1e6 / longest))
+        return Total(rate, held_back > FULL_SHARE * len(batch), probe)
 
 
 def classes(rates: Iterable[float]) -> dict[float, float]:
     """Maps nearly equal rates to one, so that noise neither reshapes the trees nor slows the planner."""
-    groups: list[list[float]] = []
-    for rate in sorted(rates):
-        if not groups or rate > groups[-1][0] * CLASS_WIDTH:
-            groups.append([])
-        groups[-1].append(rate)
-    return {rate: group[len(group) // 2] for group in groups for rate in group}
+    mapping: dict[float, float] = {}
+    parts = [sorted(rates)]
+    while parts:
+        if part := parts.pop():
+            middle = part[len(part) // 2]
+            low, high = bisect_left(part, middle / CLASS_BELOW), bisect_right(part, middle * CLASS_ABOVE)
+            mapping |= dict.fromkeys(part[low:high], middle)
+            parts += [part[:low], part[high:]]
+    return mapping

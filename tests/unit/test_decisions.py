@@ -60,7 +60,7 @@ def test_a_child_that_alone_keeps_lagging_is_blamed_on_its_own_downlink():
 
 
 def test_nearly_equal_rates_are_one_class():
-    assert set(classes([95, 100, 103, 200]).values()) == {100, 200}
+    assert set(classes([50, 95, 100, 115, 200]).values()) == {50, 100, 200}
 
 
 def test_a_share_is_rounded_up_without_floating_point_surprises():

@@ -8,12 +8,14 @@ BACKLOG_SHARE = 0.6
 QUEUEING_SHARE = 0.6
 STEADY_SECONDS = 0.3
 IDLE_SECONDS = 1.0
+CLOCK_DRIFT = 1e-3
 MAX_PROBE_SECONDS = 5.0
 
 
 class Meter:
     def __init__(self) -> None:
         self.recent_rate = 0
+        self._least_delay = math.inf  # From the sender's clock to ours.
         self._last_arrival = self._last_sent = self._quiet_since = self._probed_at = -math.inf
         self._clear()
 
@@ -25,8 +27,10 @@ class Meter:
         """`sent` is by the sender's clock, so only its differences mean anything."""
         gap, sending_gap = now - self._last_arrival, sent - self._last_sent
         self._last_arrival, self._last_sent, self._quiet_since = now, sent, now
+        self._least_delay = min(now - sent, self._least_delay + CLOCK_DRIFT * min(gap, 1e6))
         if gap == math.inf or (sending_gap > IDLE_SECONDS and not backlog):  # A pause says nothing about the link.
             self._clear()
+            self._seconds = now - sent - self._least_delay  # If this frame was held up, the next ones come in a bunch.
             return
         self._bytes += size
         self._seconds += gap
@@ -62,7 +66,7 @@ class Meter:
         return now - self._probed_at < MAX_PROBE_SECONDS
 
     def _take(self, sender: str, *, probe: bool) -> Flow | None:
-        if not (seconds := self._seconds):
+        if not (self._bytes and (seconds := self._seconds)):
             return None
         # Buffers hide a backlog from the sender for a while, but frames then arrive more slowly than they left.
         limited = self._backlog_seconds > BACKLOG_SHARE * seconds or self._sending_seconds < QUEUEING_SHARE * seconds

@@ -1,0 +1,49 @@
+PYTHON ?= python3
+SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
+export PATH := $(PATH):/usr/sbin
+
+.PHONY: demo test test-slow bench lock
+
+# $(call need,PACKAGES,CHECK) installs Debian packages unless CHECK succeeds, and says so first.
+need = @($(2)) >/dev/null 2>&1 || { \
+	echo "Installing system packages with apt-get: $(1)"; \
+	$(SUDO) apt-get update -qq && $(SUDO) env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq $(1); }
+programs = $(foreach program,$(1),command -v $(program) &&) true
+
+demo: .venv/installed
+	$(call need,mosquitto,$(call programs,mosquitto))
+	.venv/bin/treecast demo $(if $(FILE),"$(FILE)")
+
+test: .venv/installed-dev
+	$(call need,mosquitto curl libfaketime,$(call programs,mosquitto curl) && ls /usr/lib/*/faketime)
+	.venv/bin/ruff check .
+	.venv/bin/ruff format --check .
+	.venv/bin/mypy
+	.venv/bin/pytest -q -n 3
+
+test-slow: .venv/installed-dev
+	$(call need,nats-server systemd-container debootstrap nftables iproute2,$(call programs,nats-server systemd-nspawn debootstrap nft ip))
+	$(SUDO) .venv/bin/pytest -q -m slow
+
+bench: .venv/installed-bench
+	$(call need,mosquitto curl nginx-light nftables iproute2 vde-switch vde-wirefilter,$(call programs,mosquitto curl nginx nft ip vde_switch wirefilter))
+	$(SUDO) .venv/bin/python -m bench $(CASES)
+
+lock:
+	uv pip compile -q pyproject.toml --extra dev --extra flower --python-version 3.11 --universal --no-header --no-annotate -o requirements-dev.lock
+
+.venv/pyvenv.cfg:
+	$(call need,python3-venv,$(PYTHON) -c "import ensurepip")
+	$(PYTHON) -m venv .venv
+
+.venv/installed: pyproject.toml requirements-dev.lock | .venv/pyvenv.cfg
+	.venv/bin/pip install -q -c requirements-dev.lock -e .
+	@touch $@
+
+.venv/installed-dev: .venv/installed
+	.venv/bin/pip install -q -r requirements-dev.lock
+	@touch $@
+
+.venv/installed-bench: .venv/installed-dev
+	.venv/bin/pip install -q -e ".[bench]"
+	@touch $@
