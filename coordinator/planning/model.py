@@ -7,6 +7,8 @@ from typing import Literal
 
 import msgspec
 
+from treecast_core.protocol.messages import MAX_STRIPES
+
 Topology = Literal["striped", "binary"]
 Tree = dict[str, str]  # Each device's parent. A parent comes before its children, unless they hold the file.
 
@@ -36,6 +38,7 @@ class Job:
     size: float  # Bytes that each device has yet to receive.
     chunk_size: float
     topology: Topology = "striped"
+    max_stripes: int = MAX_STRIPES
 
 
 class Plan(msgspec.Struct, frozen=True):

@@ -11,7 +11,10 @@ import msgspec
 from treecast_core.protocol.messages import Flow
 
 HISTORY = 5
-CLASS_BELOW, CLASS_ABOVE = 1.1, 1.25  # To overrate a link slows everyone; to underrate it wastes only a little.
+# How far below and above its middle a class reaches. To overrate a link slows everyone; to underrate it wastes little.
+FIRM_CLASS, ROUGH_CLASS = (1.12, 1.25), (1.4, 1.6)
+FIRM_BYTES = 600_000
+FIRM_SAMPLES, LOSSY_RATE = 3, 400_000  # On a slower link, one lost packet can spoil a sample.
 SAME = 0.85  # Two rates this close are one rate, measured twice.
 COLLAPSE, SURGE = 0.2, 1.6  # One sample beyond these is no noise.
 SLUMP = 0.65  # Nor are two in a row below this.
@@ -29,31 +32,38 @@ class Gauge(msgspec.Struct, array_like=True):
     samples: list[int] = []
     peak: int = 0
     checked_round: int | None = None  # When the link was last seen full, or probed.
+    evidence: int = 0  # Bytes behind the samples.
 
     @property
     def rate(self) -> int | None:
-        return statistics.median_high(self.samples) if self.samples else None
+        return statistics.median_low(self.samples) if self.samples else None
 
     @property
     def cautious_rate(self) -> int | None:
         """One poor sample changes no plan, but a plan that changes anyway should not lean on that link."""
         return self.samples[-1] if self.rate and self.samples[-1] < SLUMP * self.rate else self.rate
 
-    def note(self, rate: int, *, full: bool, probe: bool, guess: float, round_number: int) -> None:
+    @property
+    def is_rough(self) -> bool:
+        return self.evidence < FIRM_BYTES or (len(self.samples) < FIRM_SAMPLES and (self.rate or 0) < LOSSY_RATE)
+
+    def note(self, total: "Total", guess: float, round_number: int) -> None:
         """A link that was not full only shows that it can do at least this much."""
-        rate, before = max(MIN_RATE, rate), self.rate
-        if full or probe:
+        rate, before = max(MIN_RATE, total.rate), self.rate
+        if total.full or total.probe:
             self.checked_round = round_number
-        if not full and rate < (SAME * before if before else guess):
+        if not total.full and rate < (SAME * before if before else guess):
             return
-        self.samples = [*self.samples, rate if full else max(rate, before or 0)][-HISTORY:]
-        if before and (
-            rate < COLLAPSE * before or rate > SURGE * before or (probe and abs(rate / before - 1) > 1 - SAME)
-        ):
-            self.samples = [rate]
+        if before and not total.full and (SAME * rate < before or total.size < FIRM_BYTES):  # Bursts look fast.
+            rate = before
+        outweighs = total.full and total.size > self.evidence
+        self.samples, self.evidence = [*self.samples, rate][-HISTORY:], self.evidence + total.size
+        is_news = before and not (SAME < rate / before < 1 / SAME if total.probe else COLLAPSE < rate / before < SURGE)
+        if outweighs or (is_news and (rate < (before or 0) or total.probe or total.size > FIRM_BYTES)):
+            self.samples, self.evidence = [rate], total.size
         elif before and max(self.samples[-2:]) < SLUMP * before:
             self.samples = self.samples[-2:]
-        self.peak = max(self.rate or 0, int(self.peak * 0.8) if probe else self.peak)
+        self.peak = max(self.rate or 0, int(self.peak * 0.8) if total.probe else self.peak)
 
 
 class Downlink(msgspec.Struct, array_like=True):
@@ -88,8 +98,9 @@ class Sighting:
 @dataclass(frozen=True)
 class Total:
     rate: int
+    size: int
     full: bool
-    probe: bool
+    probe: bool = False
 
 
 class Tally:
@@ -122,23 +133,24 @@ class Tally:
             each.flow.limited and not (each.all_limited and each.downlink.judge(each.intake, each.flow.rate / typical))
             for each in batch
         )
-        rate, probe = sum(rates), any(each.flow.probe for each in batch)
+        rate, size = sum(rates), sum(each.flow.size for each in batch)
+        probe = any(each.flow.probe for each in batch)
         if probe:
             # Its flows begin together and end apart. The last ones have the link to themselves, so the sum is too
             # high; or they are waiting to resend, so all bytes over the longest time is too low.
             longest = max(each.flow.microseconds for each in batch)
-            rate = int(math.sqrt(rate * sum(each.flow.size for each in batch) * 1e6 / longest))
-        return Total(rate, held_back > FULL_SHARE * len(batch), probe)
+            rate = int(math.sqrt(rate * size * 1e6 / longest))
+        return Total(rate, size, held_back > FULL_SHARE * len(batch), probe)
 
 
-def classes(rates: Iterable[float]) -> dict[float, float]:
+def classes(rates: Iterable[float], *, rough: bool = False) -> dict[float, float]:
     """Maps nearly equal rates to one, so that noise neither reshapes the trees nor slows the planner."""
     mapping: dict[float, float] = {}
-    parts = [sorted(rates)]
+    parts, (below, above) = [sorted(rates)], ROUGH_CLASS if rough else FIRM_CLASS
     while parts:
         if part := parts.pop():
             middle = part[len(part) // 2]
-            low, high = bisect_left(part, middle / CLASS_BELOW), bisect_right(part, middle * CLASS_ABOVE)
+            low, high = bisect_left(part, middle / below), bisect_right(part, middle * above)
             mapping |= dict.fromkeys(part[low:high], middle)
             parts += [part[:low], part[high:]]
     return mapping

@@ -13,7 +13,8 @@ from treecast_core.protocol.messages import MAX_CHILDREN
 
 STRIPE_COUNTS = (1, 2, 3, 4, 5, 6, 8)
 SLOWDOWNS = (1, 2 / 3, 1 / 2, 1 / 4, 1 / 8)  # Slower stripes allow wider, shallower trees.
-COST_PER_STRIPE = 0.015  # More flows share each uplink less evenly.
+# More flows share an uplink less evenly, above all a slow one, whose queue holds only a few of their bursts.
+COST_PER_STRIPE, CROWDED_RATE, MAX_CROWDING = 0.01, 90_000, 0.2
 HOP_SECONDS = 0.02
 MAX_EDGES = 250_000
 MIN_CHUNKS_PER_STRIPE = 4
@@ -28,7 +29,9 @@ def device_slots(up: float, unit: float) -> int:
 
 
 def transfer_seconds(job: Job, stripes: int, unit: float, depth: int, round_trip: float) -> float:
-    flow = job.size / (stripes * unit) * (1 + COST_PER_STRIPE * (stripes - 1))
+    rate = stripes * unit
+    crowding = min(MAX_CROWDING, (CROWDED_RATE / rate) ** 2) * max(0, stripes - 2)
+    flow = job.size / rate * (1 + COST_PER_STRIPE * (stripes - 1) + crowding)
     return flow + max(0, depth - 1) * (min(job.chunk_size, job.size) / unit + HOP_SECONDS + round_trip / 2)
 
 
@@ -79,7 +82,7 @@ class Supply:
         yield Shape(1, min(self._fastest_down, self._source_up / max(1, self._receivers)))
         most = min(job.size / job.chunk_size / MIN_CHUNKS_PER_STRIPE, max(2, MAX_EDGES / max(1, self._receivers)))
         for stripes in STRIPE_COUNTS:
-            if stripes == 1 or stripes <= most:
+            if stripes == 1 or stripes <= min(most, job.max_stripes):
                 unit = self.fastest(stripes).unit
                 yield from (Shape(stripes, unit * slowdown) for slowdown in SLOWDOWNS)
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Sequence, Set
 from coordinator.admin.enrolment import unknown_device
 from coordinator.control import Publish
 from coordinator.planning.model import Network, Node
-from coordinator.planning.rates import Downlink, Sighting, Tally, classes
+from coordinator.planning.rates import Downlink, Gauge, Sighting, Tally, classes
 from coordinator.records import Enrolment, Facts, Totals
 from coordinator.service.device import Device
 from treecast_core.errors import TreecastError, UsageError, printable
@@ -131,7 +131,7 @@ class Fleet:
         before, guess = gauge.rate, GUESSED_LAN_UP if lan else GUESSED_UP
         if not (total := tally.add(receiver, sighting, before)):
             return False
-        gauge.note(total.rate, full=total.full, probe=total.probe, guess=guess, round_number=self.totals.last_round)
+        gauge.note(total, guess, self.totals.last_round)
         if sender:
             self.touch(sender)
         return gauge.rate is not None and not (before and 1 / NOTABLE_CHANGE < gauge.rate / before < NOTABLE_CHANGE)
@@ -157,7 +157,17 @@ class Fleet:
         guess = statistics.median_low(measured) if measured else min(GUESSED_UP, known_root or math.inf)
         root_up = known_root or guess
         gauges = [gauge for device in present for gauge in (device.facts.up, device.facts.lan_up)]
-        snap = classes([root_up, guess, GUESSED_LAN_UP, *(rate for gauge in gauges if (rate := gauge.cautious_rate))])
+        rates = [root_up, *(rate for gauge in gauges if (rate := gauge.cautious_rate))]
+        firm, rough = classes(rates), classes(rates, rough=True)
+
+        def rate_of(gauge: Gauge, otherwise: float) -> float:
+            if not (rate := gauge.cautious_rate):
+                return otherwise
+            if not gauge.is_rough:
+                return firm[rate]
+            usual = rough.get(guess, guess)  # It takes firm evidence to be given more children than the others.
+            return max(min(rough[rate], usual), rough[rate] / 2)
+
         nodes = []
         for device in present:
             if complaints[device.id] >= MAX_COMPLAINTS:  # Nobody suits it, or it is slandering: the root will do.
@@ -169,13 +179,13 @@ class Fleet:
                 if complaints[accuser] < MAX_COMPLAINTS
             ]
             fit = kinds.count(False) < ENOUGH_ACCUSERS
-            up = snap[facts.up.cautious_rate] if facts.up.cautious_rate else facts.upload_limit or snap[guess]
+            up = rate_of(facts.up, facts.upload_limit or rough.get(guess, guess))
             nodes.append(
                 Node(
                     device.id,
                     up=min(up, limit) if fit and not device.enrolment.metered else 0,
                     down=facts.down.rate or self.totals.typical_down.rate or math.inf,
-                    lan_up=min(snap[facts.lan_up.cautious_rate or GUESSED_LAN_UP], limit) if fit else 0,
+                    lan_up=min(rate_of(facts.lan_up, GUESSED_LAN_UP), limit) if fit else 0,
                     limit=limit,
                     reachable=bool(facts.reachable) and kinds.count(True) < ENOUGH_ACCUSERS,
                     site=device.site if cut_off[device.id] < ENOUGH_ACCUSERS else "",
@@ -187,4 +197,5 @@ class Fleet:
         round_trip = statistics.median(
             [device.facts.round_trip for device in present if device.facts.round_trip] or [0]
         )
-        return Network(min(snap[root_up], self.root_limit or math.inf), nodes, broken, round_trip)
+        root_up = (rough if self.totals.root_up.is_rough and not self.root_limit else firm)[root_up]
+        return Network(min(root_up, self.root_limit or math.inf), nodes, broken, round_trip)

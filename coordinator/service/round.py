@@ -58,7 +58,14 @@ class Round:
     def job(self, receivers: list[str]) -> Job:
         least = min((self.outcomes[name].verified_bytes for name in receivers), default=0)
         record = self.record
-        return make_job(self.config.size - least, self.config.chunk_size, record.options, record.topology)
+        if least:  # That was a while ago.
+            least += int(record.plan.unit * len(record.plan.trees) * self.report_seconds)
+        return make_job(
+            max(self.config.chunk_size, self.config.size - least),
+            self.config.chunk_size,
+            record.options,
+            record.topology,
+        )
 
     def hear(self, device: Device, status: Status) -> None:
         if (outcome := self.outcomes.get(device.id)) is None:

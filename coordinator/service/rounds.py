@@ -4,6 +4,7 @@ import asyncio
 import logging
 import time
 from collections import Counter
+from dataclasses import replace
 from hashlib import sha256
 from typing import TYPE_CHECKING
 
@@ -68,6 +69,8 @@ class Rounds:
     ) -> tuple[Network, Plan, Started]:
         network = self._fleet.network(recipients, self._fleet.totals.last_round + 1, sha, now())
         job = make_job(appraisal.size, appraisal.chunk_size, appraisal.options, topology)
+        if 2 * sum(device.facts.up.checked_round is None for device in recipients) > len(recipients):
+            job = replace(job, max_stripes=2)  # Finer cuts would fit guesses, and few flows give clearer probes.
         plan = planner.plan(network, job)
         expected = forecast(network, job, plan)
         limit = (

@@ -6,12 +6,13 @@ import statistics
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from coordinator.planning.rates import Downlink
+from coordinator.planning.rates import Downlink, Total
 from coordinator.service.device import Device
 from treecast_core.protocol.messages import Flow
 from treecast_core.protocol.names import ROOT
 from treecast_core.relay.link import Link, Network
 from treecast_core.relay.meter import MAX_PROBE_SECONDS
+from treecast_core.relay.upload import PROBE_SECONDS
 from treecast_core.system.daemon import Tasks, now, wait_for
 
 if TYPE_CHECKING:
@@ -125,7 +126,9 @@ class Survey:
                 break
             if before:
                 totals.typical_down = Downlink(statistics.median_high(before))
-            totals.root_up.note(sum(rates), full=True, probe=True, guess=0, round_number=totals.last_round)
+            totals.root_up.note(
+                Total(sum(rates), int(sum(rates) * PROBE_SECONDS), full=True, probe=True), 0, totals.last_round
+            )
             if max(before := rates) < SLOWEST_LIKELY_DOWNLINK:
                 break
         totals.surveyed_devices = len(devices)

@@ -1,6 +1,6 @@
 from coordinator.api import quorum_count
 from coordinator.cli import text
-from coordinator.planning.rates import Downlink, Gauge, Sighting, Tally, classes
+from coordinator.planning.rates import Downlink, Gauge, Sighting, Tally, Total, classes
 from coordinator.records import Enrolment, Facts, Totals
 from coordinator.service.fleet import Fleet
 from coordinator.service.views import fleet_view
@@ -35,7 +35,7 @@ def test_a_trickle_runs_out_of_credit_and_a_fair_rate_never_does():
 def noted(*samples):
     gauge = Gauge()
     for rate, full in samples:
-        gauge.note(rate * 1000, full=full, probe=False, guess=50_000, round_number=1)
+        gauge.note(Total(rate * 1000, 10**6, full), 50_000, 1)
     return gauge.rate and gauge.rate // 1000
 
 
