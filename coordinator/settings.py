@@ -42,4 +42,4 @@ def load(folder: Path) -> CoordinatorSettings:
 
 
 def credentials(folder: Path, name: str = ROOT) -> Credentials:
-    return Credentials(folder / "keys", name)
+    return Credentials(folder, folder / "keys", name)

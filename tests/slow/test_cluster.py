@@ -1,11 +1,15 @@
 """Rounds on three nats-server nodes, configured as docs/own-broker.md shows."""
 
+import ipaddress
 import re
 from pathlib import Path
 
 import pytest
+from cryptography import x509
 
+from coordinator.admin.authority import Authority, pem
 from tests.harness import free_port, until
+from treecast_core.system import keys
 from treecast_core.system.settings import BrokerSettings
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
@@ -37,13 +41,6 @@ def start_node(fleet, index, cluster_port):
 
 
 def cluster_fleet(make_fleet):
-    import ipaddress
-
-    from cryptography import x509
-
-    from coordinator.admin.authority import Authority, pem
-    from treecast_core.system import keys
-
     broker = BrokerSettings(host=NODES, port=free_port(), protocol="3.1.1", ca_file="keys/ca.crt")
     fleet, key = make_fleet(6, start=False, mbit=4, broker=broker), keys.new_key()
     names = [x509.IPAddress(ipaddress.ip_address(node)) for node in NODES]

@@ -78,7 +78,7 @@ def test_the_guide_leads_to_a_first_round_through_hardened_services(machines):
         chosen = {"the server": [server], "each device": [device], "every machine": machines, "the image": [image]}
         for machine in chosen[places]:
             output = machine.run(script.replace("TOKEN", token))
-            token = next((line for line in output.splitlines() if line.startswith("treecast-AZ")), token)
+            token = next((line for line in output.splitlines() if re.fullmatch(r"treecast-[\w-]{60,}", line)), token)
         if places == "the image":
             until(lambda: "2 online" in server.run("treecast status"))
 

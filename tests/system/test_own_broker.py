@@ -20,7 +20,12 @@ def own_mosquitto(make_fleet, protocol="5", access="readwrite"):
     """A broker with a certificate from another authority, and passwords."""
     keys, port = make_fleet(0, start=False, name="elsewhere").folder / "keys", free_port()
     broker = BrokerSettings(
-        host="127.0.0.1", port=port, ca_file=str(keys / "ca.crt"), username="boss", password="s3cret", protocol=protocol
+        host="127.0.0.1",
+        port=port,
+        ca_file="../../elsewhere/c/keys/ca.crt",
+        username="boss",
+        password="s3cret",
+        protocol=protocol,
     )
     fleet = make_fleet(2, start=False, broker=broker, device_username="{id}", device_password="007")
     (fleet.home / "acl").write_text(ACL.format(access=access))

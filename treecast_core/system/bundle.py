@@ -11,7 +11,7 @@ BROKER_AUTHORITY_FILE = "broker-ca.crt"
 
 
 def device_credentials(folder: Path) -> Credentials:
-    return Credentials(folder, "device")
+    return Credentials(folder, folder, "device")
 
 
 def write_key(folder: Path, pem: bytes) -> None:

@@ -27,6 +27,7 @@ class _FleetBrokerContext(ssl.SSLContext):
 
 @dataclass(frozen=True)
 class Credentials:
+    home: Path  # The folder with the settings, whose paths start there.
     folder: Path
     name: str
 
@@ -63,7 +64,7 @@ class Credentials:
         context.hostname_checks_common_name = False  # Devices choose their own common names.
         if broker.hosts and not broker.ca_file:
             context.load_default_certs()
-        return self._loaded(context, self.folder / broker.ca_file if broker.ca_file else self.authority)
+        return self._loaded(context, self.home / broker.ca_file if broker.ca_file else self.authority)
 
     def _loaded(self, context: ssl.SSLContext, authority: Path) -> ssl.SSLContext:
         context.minimum_version = ssl.TLSVersion.TLSv1_3
