@@ -97,7 +97,7 @@ class Agent:
 
     def on_connect(self) -> None:
         self._whereabouts = self._locate()
-        self._reporter.epoch = b""
+        self._reporter.on_connect()
 
     def on_message(self, topic: str, payload: bytes) -> None:
         if payload:  # An empty one only clears the retained message.
@@ -246,6 +246,7 @@ class Agent:
             wire_bytes=transfer.wire_bytes if transfer else 0,
             failure=transfer.failure[:MAX_TEXT] if transfer else "",
             flows=tuple(flows[:MAX_FLOWS]),
+            answers=owes_proof,
             proof=self._target.assignment if self._target and owes_proof else None,
         )
 

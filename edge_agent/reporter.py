@@ -16,6 +16,7 @@ from treecast_core.system.daemon import wait_for
 log = logging.getLogger(__name__)
 
 MAX_OUTBOX = 200
+RETAINED_SECONDS = 3
 MIN_STATUS_SECONDS = 0.02
 MAX_ROLL_CALL_SECONDS = 0.2
 
@@ -42,6 +43,11 @@ class Reporter:
     def start_timer(self) -> None:
         """Progress reports are due from now on."""
         self._woken.set()
+
+    def on_connect(self) -> None:
+        """A broker may fail to hand over the retained key. A status with no epoch makes the coordinator resend it."""
+        self.epoch = b""
+        asyncio.get_running_loop().call_later(RETAINED_SECONDS, lambda: self.epoch or self.soon())
 
     def roll_call(self, epoch: bytes) -> None:
         """The coordinator is listening now, and may have missed everything."""
@@ -84,7 +90,7 @@ class Reporter:
             self._urgent = False
             status = describe()
             # Progress is soon outdated, and not worth an acknowledgement on the coordinator's uplink.
-            qos = 1 if status.proof or interval() is None else 0
+            qos = 1 if status.answers or interval() is None else 0
             self._broker.publish(self._topics.status(self._device), encode(status), retain=True, qos=qos)
             self.owes_proof = False
             await asyncio.sleep(MIN_STATUS_SECONDS)

@@ -38,6 +38,7 @@ from treecast_core.system.tls import fingerprint
 log = logging.getLogger(__name__)
 
 ROLL_CALL_SECONDS = 5
+REPEAT_SECONDS = 1
 ANSWERS_PER_SECOND = 200
 SETTLE_SECONDS = 0.8
 MIN_SILENCE_SECONDS = 1.5
@@ -70,6 +71,8 @@ class Service:
         self.root.trust.revoked = dict.fromkeys(map(fingerprint, self._revocations))
         self._epoch = b""
         self._roll_call: asyncio.TimerHandle | None = None
+        self._repeat: asyncio.TimerHandle | None = None
+        self._out_of_step: set[str] = set()
         self._doubted: set[bytes] = set()
         self._last_heard = now() - max(0, time.time() - self.fleet.totals.last_active)
 
@@ -106,6 +109,19 @@ class Service:
             if self.broker.connected and not device.answered:
                 self._went_offline(device)
 
+    def _repeat_roll_call_for(self, device: Device) -> None:
+        """Its status is an old retained one, or it never got the retained key: a cluster that has lost a node
+        passes on live messages, but may hand out stale retained ones or none."""
+
+        def repeat() -> None:
+            if self._out_of_step:
+                self._announce()
+            self._out_of_step, self._repeat = set(), None
+
+        self._out_of_step.add(device.id)
+        pause = REPEAT_SECONDS + len(self.fleet.devices) / ANSWERS_PER_SECOND
+        self._repeat = self._repeat or asyncio.get_running_loop().call_later(pause, repeat)
+
     def _announce(self) -> None:
         oldest = min(self.rounds.live, default=self.fleet.totals.last_round + 1)
         revoked = [fingerprint(der) for der, last_round in self._revocations.items() if last_round >= oldest]
@@ -137,8 +153,14 @@ class Service:
             self._consider_proof(device, status.proof)
         if not status.online and status.instance == facts.instance:
             self._went_offline(device)
-        if not status.online or status.epoch != self._epoch:
+        if not status.online:
             return
+        if status.epoch != self._epoch:
+            self._repeat_roll_call_for(device)
+            return
+        self._out_of_step.discard(device.id)
+        if status.answers and status.round < facts.target and device.assignment:
+            self.send_assignment(device)
         was_cloned, is_new = (
             device.is_cloned(now()),
             (status.instance, status.addresses) != (facts.instance, facts.addresses),

@@ -32,7 +32,7 @@ MODELS = list(training(4, count=60_000))
 class Simulation:
     def __init__(self, home, seed):
         self.home, self.rng = home, (rng := random.Random(seed))
-        self.broker, self.hosts, self.running = FakeBroker(), {}, {}
+        self.broker, self.hosts, self.running = FakeBroker(retains=seed % 5 > 0), {}, {}
         self.targets, self.published, self.committed, self.mending = {}, {}, {}, []
         self.chosen = settings.CoordinatorSettings(fleet="sim", host=ROOT)
         setup.init(home / ROOT, self.chosen)

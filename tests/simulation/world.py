@@ -130,7 +130,8 @@ class FakeLink(Link):
 
 
 class FakeBroker:
-    def __init__(self):
+    def __init__(self, retains):
+        self.retains = retains
         self.up, self.retained, self.clients, self.history = True, {}, {}, []
 
     def crash(self):
@@ -177,7 +178,7 @@ class FakeConnection:
                 if self._broker.up and self._host.plugged and not (self.connected and was_plugged):
                     self._broker.clients[session.client_id] = self
                     listener.on_connect()
-                    for message in list(self._broker.retained.items()):
+                    for message in list(self._broker.retained.items()) * self._broker.retains:
                         self.offer(*message)
                 was_plugged = self._host.plugged
                 await asyncio.sleep(0.5)

@@ -173,6 +173,7 @@ class Status(Message, frozen=True):
     wire_bytes: Count = 0
     failure: Text = ""
     flows: Annotated[tuple[Flow, ...], Meta(max_length=MAX_FLOWS)] = ()
+    answers: bool = False  # It is the first status since a roll call.
     proof: Assignment | None = None  # Its target, for a coordinator that has lost track of rounds.
 
 
