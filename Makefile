@@ -27,6 +27,7 @@ test-slow: .venv/installed-dev
 
 bench: .venv/installed-bench
 	$(call need,mosquitto curl nginx-light nftables iproute2 vde-switch vde-wirefilter,$(call programs,mosquitto curl nginx nft ip vde_switch wirefilter))
+	.venv/bin/python -m compileall -q treecast_core coordinator edge_agent  # As pip does for users.
 	$(SUDO) .venv/bin/python -m bench $(CASES)
 
 lock:

@@ -47,7 +47,11 @@ class Reporter:
     def on_connect(self) -> None:
         """A broker may fail to hand over the retained key. A status with no epoch makes the coordinator resend it."""
         self.epoch = b""
-        asyncio.get_running_loop().call_later(RETAINED_SECONDS, lambda: self.epoch or self.soon())
+        asyncio.get_running_loop().call_later(RETAINED_SECONDS, self._ask_if_unanswered)
+
+    def _ask_if_unanswered(self) -> None:
+        if not self.epoch:
+            self.soon()
 
     def roll_call(self, epoch: bytes) -> None:
         """The coordinator is listening now, and may have missed everything."""

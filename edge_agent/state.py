@@ -1,7 +1,8 @@
 """What an agent must remember across restarts.
 
 The counters and the key that only move forward stand in the file's *name*. Damage to its contents then loses
-only what the coordinator sends again, and never lets an older round or a retired key back in.
+only what the coordinator sends again, and never lets an older round or a retired key back in, nor runs a
+finished command again.
 """
 
 import logging
@@ -17,7 +18,7 @@ from treecast_core.system.files import write_atomically
 
 log = logging.getLogger(__name__)
 
-NAME = re.compile(r"v1-(?P<fleet>.+)-(?P<generation>\d+)-(?P<round>\d+)-(?P<revision>\d+)-(?P<key>[0-9a-f]{64})")
+NAME = re.compile(r"v1-(?P<fleet>.+)-(?P<counters>\d+\.\d+\.\d+\.\d+)-(?P<key>[0-9a-f]{64})")
 MAX_STATE_BYTES = 4 << 20
 
 
@@ -27,6 +28,10 @@ class State(msgspec.Struct):
     revoked: list[bytes] = []
     outbox: list[ErrorReport] = []  # Errors that the coordinator has not yet confirmed.
     command_round: int = 0  # The last round for which `on_model` ran to its end.
+
+
+def _counters(name: re.Match[str]) -> list[int]:
+    return [int(counter) for counter in name["counters"].split(".")]
 
 
 class StateFile:
@@ -39,20 +44,21 @@ class StateFile:
         ours = [name for name in names if name and name["fleet"] == trust.fleet]
         if not ours:
             return State()
-        newest = max(ours, key=lambda name: (int(name["generation"]), int(name["round"]), int(name["revision"])))
-        trust.generation, trust.key = int(newest["generation"]), bytes.fromhex(newest["key"])
-        trust.round, trust.revision = int(newest["round"]), int(newest["revision"])
+        newest = max(ours, key=_counters)
+        trust.generation, trust.round, trust.revision, command_round = _counters(newest)
+        trust.key = bytes.fromhex(newest["key"])
         try:
             state = decode((self._folder / newest[0]).read_bytes(), State, MAX_STATE_BYTES)
         except (Untrusted, OSError):
             log.warning("The state file is damaged. The coordinator will send its contents again")
-            return State()
-        trust.revoked = dict.fromkeys(state.revoked)
+            state = State()
+        trust.revoked, state.command_round = dict.fromkeys(state.revoked), command_round
         return state
 
     def snapshot(self, trust: Trust, state: State) -> tuple[str, bytes]:
         state.revoked = list(trust.revoked)
-        return f"v1-{trust.fleet}-{trust.generation}-{trust.round}-{trust.revision}-{trust.key.hex()}", encode(state)
+        counters = f"{trust.generation}.{trust.round}.{trust.revision}.{state.command_round}"
+        return f"v1-{trust.fleet}-{counters}-{trust.key.hex()}", encode(state)
 
     def write(self, name: str, data: bytes) -> None:
         self._folder.mkdir(mode=0o700, exist_ok=True)

@@ -159,7 +159,7 @@ class Service:
             self._repeat_roll_call_for(device)
             return
         self._out_of_step.discard(device.id)
-        if status.answers and status.round < facts.target and device.assignment:
+        if status.answers and device.assignment and (status.round < facts.target or not status.proof):
             self.send_assignment(device)
         was_cloned, is_new = (
             device.is_cloned(now()),

@@ -37,6 +37,7 @@ def test_files_as_editors_save_them_mean_the_same(encoding):
         ("id: a\nupload_limit_mbit: 1,5", "Expected a number"),
         ("id: a\nupload_limit_mbit: nan", "upload_limit_mbit"),
         ("id: a\nbroker: host", "takes indented keys"),
+        ("id:\u00a0a\nrelay_port: 1", "Line 4 has a no-break space"),
         ("id: a\nid: b", "set twice"),
         ("", "`id` is missing"),
         ("id: a b", "not a valid device id"),

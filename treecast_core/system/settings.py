@@ -1,6 +1,5 @@
 """Reads YAML settings into typed structs. Every scalar starts as text, so `007` and `no` stay what they look like."""
 
-import difflib
 import ipaddress
 import re
 from pathlib import Path
@@ -16,6 +15,7 @@ from treecast_core.protocol.names import BROKER_PORT
 
 MAX_SETTINGS_BYTES = 64 << 10
 MAX_NESTING = 8
+NO_BREAK_SPACE = "\u00a0".encode()
 PAYLOAD_SHARE = 0.96  # The rest of an upload limit goes to TLS, TCP and IP headers.
 
 Mbit = Annotated[float, Meta(ge=0.01, le=1e6)]
@@ -85,9 +85,10 @@ def parse(data: bytes, kind: type[S]) -> S:
         raise UsageError(f"byte {error.position} is not plain UTF-8 text. Save the file as UTF-8.") from None
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
-        raise UsageError(
-            f"line {line} is not valid YAML ({error.problem}). Write `key: value`, and indent with spaces."
-        ) from None
+        advice = "Write `key: value`, and indent with spaces."
+        if pasted := [number for number, text in enumerate(data.splitlines(), 1) if NO_BREAK_SPACE in text]:
+            advice = f"Line {pasted[0]} has a no-break space, as text copied from a page may. Type a plain space."
+        raise UsageError(f"line {line} is not valid YAML ({error.problem}). {advice}") from None
     if not isinstance(root, yaml.MappingNode):
         raise UsageError("expected lines of the form `key: value`.")
     return _struct(root, kind, "")
@@ -109,6 +110,8 @@ def _struct(node: yaml.MappingNode, kind: type[S], prefix: str) -> S:
         key = key_node.value if isinstance(key_node, yaml.ScalarNode) else "?"
         where = f"line {key_node.start_mark.line + 1}: `{prefix}{key[:60]}`"
         if key not in fields:
+            import difflib  # Only now: a running agent has no use for it.
+
             nearest = difflib.get_close_matches(key[:60].lower(), fields, n=1, cutoff=0)[0]
             raise UsageError(f"{where} is not a setting. Did you mean `{prefix}{nearest}`?")
         if key in seen:
