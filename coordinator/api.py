@@ -16,7 +16,7 @@ import msgspec
 
 from coordinator import control
 from treecast_core.errors import UsageError, reason
-from treecast_core.protocol.names import check_device_id, check_name, is_file_name
+from treecast_core.protocol.names import check_name, is_file_name
 from treecast_core.system.files import COORDINATOR, StrPath
 
 POLL_SECONDS = 0.2
@@ -66,7 +66,7 @@ class Delivery:
         timeout, when progress has stopped.
         """
         needed = quorum_count(quorum, self.recipients)
-        if not (grace >= 0 and (timeout is None or timeout >= 0)):
+        if not all(isinstance(span, int | float) and span >= 0 for span in (grace, timeout or 0)):
             raise UsageError("grace and timeout must be numbers of seconds, 0 or more.")
         patience = STALL_SECONDS + self._size / SLOWEST_CHECK_RATE
         deadline = time.monotonic() + (patience if timeout is None else timeout)
@@ -116,8 +116,8 @@ class Coordinator:
         model: ModelFile,
         to: Iterable[str] | None = None,
         *,
-        sites: Iterable[str] = (),
-        labels: Iterable[str] = (),
+        sites: Iterable[str] | None = None,
+        labels: Iterable[str] | None = None,
         sample: int | None = None,
         seed: int | None = None,
         topology: Literal["striped", "binary"] = "striped",
@@ -149,24 +149,31 @@ def quorum_count(quorum: int | float | None, recipients: int) -> int:
 def publish_request(
     model: ModelFile,
     to: Iterable[str] | None,
-    sites: Iterable[str],
-    labels: Iterable[str],
+    sites: Iterable[str] | None,
+    labels: Iterable[str] | None,
     sample: int | None,
     seed: int | None,
     topology: str,
     name: str | None,
 ) -> control.Publish:
-    def listed(names: Iterable[str]) -> list[str]:
-        return [names] if isinstance(names, str) else [str(each) for each in names]
+    def listed(names: Iterable[str] | None, what: str) -> list[str]:
+        found = [] if names is None else [names] if isinstance(names, str) else [str(each) for each in names]
+        if names is not None and not found:  # An unset variable must not mean the whole fleet.
+            raise UsageError(f"The selection names no {what}. Give one, or leave the selection out.")
+        return [check_name(each, what) for each in found]
 
+    if not isinstance(model, str | os.PathLike | bytes | bytearray | memoryview):
+        raise UsageError(f"The model must be a path or bytes, not {type(model).__name__}.")
+    if seed is not None and sample is None:
+        raise UsageError("A seed only repeats a sample. Give the sample's size too.")
     name = name or ("model.bin" if isinstance(model, bytes | bytearray | memoryview) else Path(model).name)
     if not is_file_name(name):
         raise UsageError(f"Devices cannot store a file named {name!r}. Give a file with a plain UTF-8 name.")
     fields = {
         "name": name,
-        "to": None if to is None else [check_device_id(device) for device in listed(to)],
-        "sites": [check_name(site, "site name") for site in listed(sites)],
-        "labels": [check_name(label, "label") for label in listed(labels)],
+        "to": listed(to, "device id") or None,
+        "sites": listed(sites, "site name"),
+        "labels": listed(labels, "label"),
         "sample": sample,
         "seed": seed % (1 << 63) if isinstance(seed, int) else seed,
         "topology": topology,

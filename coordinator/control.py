@@ -70,7 +70,7 @@ class Describe(msgspec.Struct, tag=True):
 
 
 class Reload(msgspec.Struct, tag=True):
-    """The folder has changed."""
+    """The folder has changed. The answer is whether the broker has taken that in too."""
 
 
 class Flush(msgspec.Struct, tag=True):
@@ -148,7 +148,7 @@ def call(folder: Path, request: Request, answer: type[T], files: Sequence[int] =
 
 
 def notify(folder: Path, request: Reload | Flush) -> bool:
-    """Returns whether `serve` runs. If not, it finds the change when it starts."""
+    """A `serve` that is not running finds the change when it starts."""
     try:
         return call(folder, request, bool)
     except NotServing:

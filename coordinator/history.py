@@ -47,7 +47,9 @@ def past_round(folder: Path, number: int | None) -> PastRound:
 
 def errors(folder: Path, number: int | None) -> list[ErrorRecord]:
     with _open(folder) as registry:
-        return registry.errors(number)
+        if not (found := registry.errors(number)) and number:
+            registry.round(number)  # Refuses a round that never was.
+        return found
 
 
 def last_known_fleet(folder: Path) -> control.FleetView:

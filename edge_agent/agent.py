@@ -18,7 +18,7 @@ from treecast_core.protocol.messages import MAX_FLOWS, MAX_TEXT, Addresses, Flow
 from treecast_core.protocol.mqtt import Broker
 from treecast_core.protocol.names import ROOT, Topics
 from treecast_core.protocol.trust import Stale, Target, Trust
-from treecast_core.relay.chunks import file_sha256
+from treecast_core.relay.chunks import is_damaged
 from treecast_core.relay.link import Network
 from treecast_core.relay.node import Relay
 from treecast_core.relay.share import Share
@@ -108,6 +108,7 @@ class Agent:
             bulletin = self.trust.accept_keys(payload)
         except Untrusted as error:
             self.report(Kind.BAD_KEY, detail=str(error))
+            self._reporter.resend_errors()  # There is no roll call to do it, and this one may not be new.
             return
         self._state.hosts = list(dict.fromkeys([*bulletin.hosts, *self._state.hosts]))[:MAX_KNOWN_HOSTS]
         self._dirty.set()
@@ -126,8 +127,9 @@ class Agent:
             target = self.trust.accept_assignment(payload)
         except Stale as error:
             self.report(Kind.OLD_ROUND, detail=str(error))
-            self._reporter.owes_proof = True
-            self._reporter.soon()
+            if self._target:
+                self._reporter.owes_proof = True
+                self._reporter.soon()
         except Untrusted as error:
             self._unverified = payload  # After a rotation, the key that signed it may be just behind.
             asyncio.get_running_loop().call_later(KEY_WAIT_SECONDS, self._give_up_on, payload, str(error))
@@ -189,9 +191,8 @@ class Agent:
             self._tasks.spawn(self._check_base(sha256, path))
 
     async def _check_base(self, sha256: bytes, path: Path) -> None:
-        with suppress(OSError):
-            if await asyncio.to_thread(file_sha256, path) == sha256:
-                return
+        if not await asyncio.to_thread(is_damaged, path, sha256):
+            return
         self.report(Kind.BAD_BASE, detail=f"{path} is damaged and was removed")
         await self._quietly_on_disk(lambda: self.store.withdraw(sha256, to_mend=False))
         self.relay.upload.forget_pieces()

@@ -13,12 +13,12 @@ from cryptography import x509
 from edge_agent import settings
 from edge_agent.agent import Memory
 from edge_agent.models import Models
-from treecast_core.errors import TreecastError, Untrusted, printable, reason
+from treecast_core.errors import TreecastError, Untrusted, UsageError, printable, reason
 from treecast_core.protocol.names import ROOT
 from treecast_core.relay.frames import Checkup, Diagnosis, FrameReader, pack
 from treecast_core.system.bundle import device_credentials
 from treecast_core.system.files import AGENT, sole_owner
-from treecast_core.system.sockets import show
+from treecast_core.system.sockets import listen, show
 
 CONNECT_SECONDS = 5
 REFUSAL_SECONDS = 0.5
@@ -39,7 +39,9 @@ def examine(folder: Path) -> Iterator[Finding]:
     advice = "" if named == chosen.id else f", not {chosen.id}. Put that id back in agent.yaml, or enrol again"
     yield Finding("certificate", named == chosen.id, f"it names {named}{advice}")
     memory = Memory(folder, chosen, credentials.fingerprint())
-    yield _agent(folder)
+    if (words := chosen.command()) and not shutil.which(words[0]):
+        yield Finding("on_model", False, f"{words[0]} is not a program that can be run. Give its full path")
+    yield _agent(folder, chosen.relay_port)
     yield _disk(folder, memory)
     yield _first_good(
         [_try("broker", (host, chosen.broker.port), broker_tls, _greet) for host in memory.broker_hosts()]
@@ -52,10 +54,12 @@ def _first_good(findings: list[Finding]) -> Finding:
     return next((finding for finding in findings if finding.ok), findings[0])
 
 
-def _agent(folder: Path) -> Finding:
+def _agent(folder: Path, port: int | None) -> Finding:
     try:
-        with sole_owner(folder, AGENT):
+        with sole_owner(folder, AGENT), listen(port or 0, "relay_port in agent.yaml"):
             return Finding("agent", False, "it is not running. Start the service, or `treecast-agent run`")
+    except UsageError as error:
+        return Finding("agent", False, f"it is not running. {error}")
     except TreecastError:
         return Finding("agent", True, "it is running")
 

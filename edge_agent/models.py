@@ -73,7 +73,7 @@ class Models:
 
         With neither, any model will do. Raises ModelTimeout after `timeout` seconds.
         """
-        if sha256 is not None and not re.fullmatch(r"[0-9a-f]{64}", sha256 := sha256.strip().lower()):
+        if sha256 is not None and not re.fullmatch(r"[0-9a-f]{64}", sha256 := str(sha256).strip().lower()):
             raise UsageError(f"{sha256[:80]!r} is not a SHA-256. Give all 64 hex digits.")
         deadline = time.monotonic() + (math.inf if timeout is None else timeout)
         while True:

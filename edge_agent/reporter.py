@@ -61,6 +61,9 @@ class Reporter:
         else:
             self.soon()
         self.epoch = epoch
+        self.resend_errors()
+
+    def resend_errors(self) -> None:
         for report in self._state.outbox:
             self._send_error(report)
 

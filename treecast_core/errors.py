@@ -1,5 +1,7 @@
 """Failures that we expect. Their text is for users: the cause, then the next step."""
 
+import errno
+
 
 class TreecastError(Exception):
     """The job was not done."""
@@ -20,6 +22,11 @@ class Untrusted(TreecastError):
 def reason(error: BaseException) -> str:
     """The cause in words, without Python's errno prefix."""
     return getattr(error, "strerror", None) or str(error) or type(error).__name__
+
+
+def is_shortage(error: OSError) -> bool:
+    """The process is out of something for now, which says nothing about the file."""
+    return error.errno in (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
 
 
 def printable(text: str) -> str:

@@ -90,11 +90,14 @@ def set_(
 def revoke(folder: Path, devices: tuple[str, ...]) -> None:
     """Shut devices out, at once and for good."""
     from coordinator.admin.authority import REVOCATION_FILE
+    from coordinator.admin.enrolment import Admin
 
-    with _changing(folder) as admin:
+    with closing(Admin(folder)) as admin:
         admin.revoke(devices)
         tokens = admin.tokens()
-    say(f"Revoked. A broker that `serve` does not run must be restarted with {folder / 'keys' / REVOCATION_FILE}.")
+    say("Revoked.")
+    if not control.notify(folder, control.Reload()):
+        say(f"If a broker is running, restart it with {folder / 'keys' / REVOCATION_FILE}, or remove the device there.")
     if tokens:
         say("A join token is still in force. If the device knows it, withdraw it: see `treecast token --list`.")
 
@@ -119,7 +122,9 @@ def token(
             for record in admin.tokens():
                 click.echo(f"{record.id}  expires {time.strftime('%Y-%m-%d %H:%M %Z', time.localtime(record.expires))}")
         elif not (span := re.fullmatch(r"(\d{1,6}(?:\.\d+)?) ?([smhd])", expires.strip().lower())):
-            raise UsageError(f"--expires takes a number and a unit (s, m, h or d), such as 12h, not {expires!r}.")
+            raise UsageError(
+                f"--expires takes a number of up to 6 digits and a unit (s, m, h or d), such as 12h, not {expires!r}."
+            )
         else:
             name, made = admin.new_token(float(span[1]) * UNITS[span[2]], describe(site, metered, labels))
             click.echo(made)

@@ -10,6 +10,7 @@ import click
 from coordinator import control
 from coordinator.cli import text
 from coordinator.cli.options import as_json, print_json, with_folder, with_round
+from treecast_core.errors import UsageError
 
 commands = click.Group()
 WATCH_SECONDS = 1
@@ -105,5 +106,7 @@ def report(folder: Path, number: int | None, out: Path | None) -> None:
 
     past = history.past_round(folder, number)
     out = out or Path(f"treecast-round-{past.record.config.round}.html")
+    if out.is_file() and out.suffix != ".html":
+        raise UsageError(f"{out} exists and is not an .html file, so it is left alone. Choose another --out.")
     out.write_text(render(past), encoding="utf-8")
     click.echo(out)

@@ -11,7 +11,7 @@ from coordinator import api, control
 from coordinator.cli import text
 from coordinator.cli.options import as_json, print_json, split_names, with_folder, with_round
 from coordinator.cli.progress import progress_display
-from treecast_core.errors import UsageError
+from treecast_core.errors import TreecastError, UsageError
 from treecast_core.system.cli import Seconds, say
 
 commands = click.Group()
@@ -31,8 +31,8 @@ def _quorum(_context: object, _option: object, given: str | None) -> int | float
 @with_folder
 @click.argument("file", type=click.Path(path_type=Path, readable=False))
 @click.option("--to", multiple=True, metavar="ID,ID", help="Only these devices. Default: all.")
-@click.option("--site", "sites", multiple=True, callback=split_names, help="Only devices at one of these sites.")
-@click.option("--label", "labels", multiple=True, callback=split_names, help="Only devices with all of these labels.")
+@click.option("--site", "sites", multiple=True, help="Only devices at one of these sites.")
+@click.option("--label", "labels", multiple=True, help="Only devices with all of these labels.")
 @click.option("--sample", type=click.IntRange(1, 1 << 31), metavar="N", help="N at random, of those online.")
 @click.option("--seed", type=int, help="Makes --sample repeatable.")
 @click.option("--topology", type=click.Choice(["striped", "binary"]), default="striped", show_default=True)
@@ -46,8 +46,8 @@ def publish(
     folder: Path,
     file: Path,
     to: tuple[str, ...],
-    sites: list[str],
-    labels: list[str],
+    sites: tuple[str, ...],
+    labels: tuple[str, ...],
     sample: int | None,
     seed: int | None,
     topology: str,
@@ -60,9 +60,8 @@ def publish(
 ) -> None:
     """Send FILE to the fleet, and wait until it is there."""
     began = time.monotonic()
-    request = api.publish_request(
-        file, split_names(None, None, to) if to else None, sites, labels, sample, seed, topology, None
-    )
+    ids, places, marks = (split_names(None, None, given) if given else None for given in (to, sites, labels))
+    request = api.publish_request(file, ids, places, marks, sample, seed, topology, None)
     request.at_least, request.dry_run = quorum if isinstance(quorum, int) else 0, dry_run
     started = api.submit(folder, file, request)
     for note in text.first_few(started.notes):
@@ -78,8 +77,13 @@ def publish(
     if no_wait:
         result = delivery.wait(quorum, timeout=0)
     else:
-        with progress_display(f"Round {delivery.round}") as on_progress:
-            result = delivery.wait(quorum, grace, timeout, on_progress)
+        try:
+            with progress_display(f"Round {delivery.round}") as on_progress:
+                result = delivery.wait(quorum, grace, timeout, on_progress)
+        except KeyboardInterrupt:
+            raise TreecastError(
+                f"Stopped waiting. Round {delivery.round} goes on; `treecast cancel` ends it."
+            ) from None
     if wants_json:
         print_json(result)
     else:

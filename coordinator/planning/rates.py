@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 import msgspec
 
-from treecast_core.protocol.messages import Flow
+from treecast_core.protocol.messages import MAX_FLOW, Flow
 
 HISTORY = 5
 # How far below and above its middle a class reaches. To overrate a link slows everyone; to underrate it wastes little.
@@ -63,6 +63,7 @@ class Gauge(msgspec.Struct, array_like=True):
             self.samples, self.evidence = [rate], total.size
         elif before and max(self.samples[-2:]) < SLUMP * before:
             self.samples = self.samples[-2:]
+        self.evidence = min(MAX_FLOW, self.evidence)
         self.peak = max(self.rate or 0, int(self.peak * 0.8) if total.probe else self.peak)
 
 

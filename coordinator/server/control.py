@@ -12,6 +12,7 @@ import msgspec
 from coordinator import control
 from treecast_core.errors import TreecastError, UsageError, reason
 from treecast_core.system.daemon import Tasks
+from treecast_core.system.sockets import accept
 
 Handler = Callable[[control.Request, list[int]], Awaitable[object]]
 
@@ -19,8 +20,7 @@ Handler = Callable[[control.Request, list[int]], Awaitable[object]]
 async def serve(folder: Path, handle: Handler, on_ready: Callable[[], None]) -> None:
     async def accept_all() -> None:
         while True:
-            sock, _ = await asyncio.get_running_loop().sock_accept(listener)
-            tasks.spawn(_answer(sock, handle))
+            tasks.spawn(_answer(await accept(listener), handle))
 
     with socket.socket(socket.AF_UNIX) as listener:
         (folder / control.SOCKET_FILE).unlink(missing_ok=True)

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import socket
 from collections.abc import Awaitable, Callable
-from contextlib import closing, suppress
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 
 from coordinator.admin.enrolment import Admin
@@ -13,11 +13,12 @@ from treecast_core.errors import TreecastError, Untrusted
 from treecast_core.protocol.joining import MAX_JOIN_BYTES, Bundle, JoinReply, JoinRequest
 from treecast_core.protocol.messages import decode, encode
 from treecast_core.system.daemon import now
-from treecast_core.system.sockets import read_message, write_message
+from treecast_core.system.sockets import accept, read_message, write_message
 
 log = logging.getLogger(__name__)
 
 JOIN_SECONDS = 10
+PARALLEL_JOINS = 64
 JOINS_PER_SECOND, JOIN_BURST = 10, 250  # A whole site may boot at once behind one address.
 REFUSALS_PER_SECOND, REFUSAL_BURST = 0.2, 10
 MAX_ADDRESSES = 10_000
@@ -62,13 +63,25 @@ async def serve(folder: Path, listener: socket.socket, on_joined: Callable[[str]
         await on_joined(request.device)
         return JoinReply(bundle)
 
-    async def answer(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        with closing(writer), suppress(OSError, EOFError, Untrusted):
-            request = decode(await asyncio.wait_for(read_message(reader, MAX_JOIN_BYTES), JOIN_SECONDS), JoinRequest)
-            write_message(writer, encode(await decide(writer.get_extra_info("peername")[0], request)))
-            await writer.drain()
+    async def answer(sock: socket.socket) -> None:
+        loop, reader = asyncio.get_running_loop(), asyncio.StreamReader()
+        protocol = asyncio.StreamReaderProtocol(reader)
+        with suppress(OSError, EOFError, Untrusted), ExitStack() as undo:
+            undo.callback(sock.close)
+            address = sock.getpeername()[0]
+            async with asyncio.timeout(JOIN_SECONDS):
+                transport, _ = await loop.connect_accepted_socket(lambda: protocol, sock, ssl=tls)
+                undo.pop_all()
+                undo.callback(transport.close)
+                request = decode(await read_message(reader, MAX_JOIN_BYTES), JoinRequest)
+            write_message(transport, encode(await decide(address, request)))
 
-    tls = credentials(folder).join_context()
-    server = await asyncio.start_server(answer, sock=listener, ssl=tls, ssl_handshake_timeout=JOIN_SECONDS)
-    with closing(server):
-        await asyncio.Event().wait()
+    async def answer_forever() -> None:
+        while True:
+            async with one_accepts:
+                sock = await accept(listener)
+            await answer(sock)
+
+    tls, one_accepts = credentials(folder).join_context(), asyncio.Lock()
+    with listener:  # Strangers can reach this port, so they get only so many of our open files.
+        await asyncio.gather(*(answer_forever() for _ in range(PARALLEL_JOINS)))

@@ -13,6 +13,7 @@ from coordinator.server import control as control_server
 from coordinator.server import join, metrics
 from coordinator.server.broker import Mosquitto
 from coordinator.service.service import Service
+from treecast_core.errors import TreecastError
 from treecast_core.protocol.mqtt import MqttBroker
 from treecast_core.relay.coding import measure_speed
 from treecast_core.relay.tcp import TlsNetwork
@@ -54,6 +55,8 @@ async def serve(folder: Path, *, run_broker: bool) -> None:
 
         async def handle(request: control.Request, files: list[int]) -> object:
             match request:
+                case control.Publish() if not files:
+                    raise TreecastError("The coordinator is out of open files. Raise its limit, then publish again.")
                 case control.Publish():
                     return await service.publish(request, files[0])
                 case control.Watch():
@@ -68,6 +71,7 @@ async def serve(folder: Path, *, run_broker: bool) -> None:
                     if await service.reload() and own_broker:
                         await asyncio.sleep(BULLETIN_SECONDS)
                         await own_broker.evict()
+                    return own_broker is not None
             return True
 
         def on_ready() -> None:

@@ -42,7 +42,7 @@ class _ServiceCollector(Collector):
         }
         errors = CounterMetricFamily("treecast_errors", "Error reports from devices.", labels=["kind"])
         for kind in Kind:
-            errors.add_metric([kind], service.error_counts[kind])
+            errors.add_metric([kind], service.inbox.error_counts[kind])
         sent = CounterMetricFamily("treecast_sent_bytes", "Bytes sent by the root.", service.root.upload.sent_bytes)
         return [errors, sent, *(GaugeMetricFamily(f"treecast_{name}", *gauge) for name, gauge in gauges.items())]
 

@@ -29,9 +29,11 @@ class Device:
     answered: bool = False  # It has answered the present roll call; until then `facts.online` is hearsay.
     heard_at: float = -math.inf
     silent: bool = False  # Accused and not reporting: most likely unplugged or frozen.
+    report_due: float = math.inf  # While it is receiving.
     cloned_at: float = -math.inf
     former_instances: deque[bytes] | None = None
     failure: str = ""
+    refuses_key: bool = False
     accusers: dict[str, Accusation] = field(default_factory=dict)
     assignment: bytes = b""  # Its retained config, to publish again if the broker loses it.
 
@@ -61,6 +63,16 @@ class Device:
 
     def is_cloned(self, now: float) -> bool:
         return now - self.cloned_at < CLONE_SECONDS
+
+    @property
+    def absence(self) -> str:
+        """Why it is not online."""
+        if self.refuses_key:
+            return "it refuses the signing key: restore a backup from after the last rotate-key, or enrol it again"
+        return "offline"
+
+    def is_unresponsive(self, now: float) -> bool:
+        return self.silent or now > self.report_due
 
     def is_present(self, now: float) -> bool:
         """Whether it can be planned for. Everyone else is told to ask the root."""

@@ -96,6 +96,7 @@ class Fleet:
             self.touch(device)
         facts.online, facts.instance, facts.held, facts.addresses = True, status.instance, status.held, status.addresses
         facts.lan, facts.upload_limit, facts.coder_speed = status.lan, status.upload_limit, status.coder_speed
+        device.refuses_key = False
         device.answered, device.heard_at, device.silent, device.failure = True, now, False, failure
         return before != (device.is_present(now), facts.addresses, facts.upload_limit, facts.lan)
 

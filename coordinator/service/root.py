@@ -58,7 +58,7 @@ class Root(Relay):
             log.error("Round %d: %s", live.number, live.failure)
 
     def on_probed(self, flow: Flow) -> None:
-        self._service.learn(ROOT, [flow])
+        self._service.inbox.learn(ROOT, [flow])
 
     def on_open(self, link: Link) -> None:
         super().on_open(link)

@@ -102,11 +102,8 @@ class Round:
                 missing[name] = f"{why}; {outage}" if outage else why
             else:
                 hopeful += 1
-                if names:
-                    share = outcome.verified_bytes / max(1, self.config.size)
-                    missing[name] = (
-                        outage or f"{'not responding' if devices[name].silent else 'in progress'}, at {share:.0%}"
-                    )
+                state = "not responding" if devices[name].is_unresponsive(now) else "in progress"
+                missing[name] = outage or f"{state}, at {outcome.verified_bytes / max(1, self.config.size):.0%}"
         verified = sum(outcome.verified_bytes for outcome in self.outcomes.values())
         wire = sum(outcome.wire_bytes for outcome in self.outcomes.values())
         lists = (sorted(delivered), missing) if names else ([], {})
@@ -120,7 +117,7 @@ class Round:
         if self.record.cancelled:
             return "the round was cancelled"
         if not (device.facts.online or device.is_cloned(now)):
-            return "offline"
+            return device.absence
         return device.failure or self.failure
 
     def audience(self, sender: str, lan: bool, now: float) -> set[str]:

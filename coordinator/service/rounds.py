@@ -25,7 +25,6 @@ from treecast_core.protocol.names import ROOT
 from treecast_core.protocol.trust import Label
 from treecast_core.relay.chunks import Digests
 from treecast_core.system.daemon import now, wait_for
-from treecast_core.system.files import sync
 
 if TYPE_CHECKING:
     from coordinator.service.service import Service
@@ -48,7 +47,10 @@ class Rounds:
         self.retired: dict[int, Round] = {}  # The last few, for those who still wait on them.
         self._service, self._fleet, self._ledger = service, service.fleet, service.ledger
         self._lock, self._unsettled = asyncio.Lock(), asyncio.Event()
-        for device in self._fleet.enrolled():
+        for device in self._fleet.devices.values():
+            if device.enrolment.revoked and device.facts.target:  # It was revoked while we were not running.
+                device.facts.target = 0
+                self._fleet.touch(device)
             if number := device.facts.target:
                 if number not in self.live:
                     live = self.live[number] = Round(*self._ledger.registry.round(number))
@@ -96,7 +98,6 @@ class Rounds:
         async with self._lock:
             await self._ledger.on_disk(lambda: snapshots.keep(snapshot))
             started = await self._start([device.id for device in recipients], snapshot, request.name, request.topology)
-            await asyncio.to_thread(sync, snapshots.path(snapshot.digests.file))  # While the first chunks travel.
             await self._retire()
         return started
 
@@ -247,25 +248,27 @@ class Rounds:
             return
         record.revisions = [*record.revisions, Revision(live.elapsed, why, len(changed))][-KEPT_REVISIONS:]
         live.is_saved, live.report_seconds = False, placer.report_seconds
+        first_hop = [child for stripe in range(len(plan.trees)) for child in placer.children(ROOT, stripe)]
         self._ledger.save_soon([live])
         try:
             await self._ledger.save()
-        except TreecastError:
+        except TreecastError as error:
+            live.places.clear()
             self.unsettle(live, why)
-            raise
+            raise TreecastError(f"{error} This change to round {live.number} takes effect once that works.") from None
         if not is_first:
             log.info("Round %d: %d new places (%s)", live.number, len(changed), why)
         if any(place.probe for place in changed.values()):
             live.hold_until = now() + PROBE_REPORTS_SECONDS + 4 * network.round_trip
         service.root.review()
         if not record.cancelled:
-            service.root.call(child for stripe in range(len(plan.trees)) for child in placer.children(ROOT, stripe))
+            service.root.call(first_hop)
         # Those nearest the root go first: everyone else waits for them.
         order = sorted(changed, key=lambda name: min(route.depth for route in changed[name].routes))
         for count, name in enumerate(order, 1):
-            if device := live.members.get(name):
+            if (device := live.members.get(name)) and device.certificate == changed[name].certificate:
                 place = live.places[name] = changed[name]
                 device.assignment = encode(Assignment(record.signed, service.signer.sign(Label.PLACE, encode(place))))
-                service.send_assignment(device)
+                service.announcer.send_assignment(device)
             if count % PLACES_PER_TURN == 0:
                 await asyncio.sleep(0)

@@ -12,6 +12,7 @@ from coordinator.planning.alignment import Option
 from treecast_core.errors import TreecastError, UsageError, reason
 from treecast_core.protocol.messages import MAX_FILE_BYTES
 from treecast_core.relay import chunks
+from treecast_core.system.files import sync
 
 
 @dataclass(frozen=True)
@@ -61,6 +62,7 @@ class Snapshots:
                     source.seek(0)
                     digests = chunks.digest(source, appraisal.chunk_size, copy.write)
                     copied = copy.tell()
+                sync(Path(name))
             except OSError as error:
                 raise TreecastError(
                     f"Cannot copy the file into {self._folder}: {reason(error)}. Make room there, then publish again."
@@ -73,6 +75,7 @@ class Snapshots:
     def keep(self, snapshot: Snapshot) -> None:
         if snapshot.scratch:
             snapshot.scratch.replace(self.path(snapshot.digests.file))
+            sync(self._folder)
             self.present.add(snapshot.digests.file)
 
     def prune(self, wanted: Set[bytes]) -> None:

@@ -22,8 +22,8 @@ def problem_of(device: Device, now: float) -> str | None:
     if device.is_cloned(now):
         return "cloned: two devices use this identity; enrol one of them under another id"
     if not device.online:
-        return "offline" if device.facts.instance else "offline, and never seen"
-    return device.failure or ("not responding" if device.silent else None)
+        return device.absence if device.facts.instance or device.refuses_key else "offline, and never seen"
+    return device.failure or ("not responding" if device.is_unresponsive(now) else None)
 
 
 def fleet_view(fleet: Fleet, now: float, notes: list[str]) -> FleetView:

@@ -1,3 +1,4 @@
+import resource
 import shutil
 import signal
 import subprocess
@@ -142,6 +143,8 @@ def test_report_metrics_and_watch_show_a_round(make_fleet):
     assert all(text in page for text in ("2 of 2", "&lt;script&gt;", "Timeline", ">d2<"))
     assert "<script" not in page
     assert "://" not in page
+    assert "left alone" in fleet.cli("report", "--out", fleet.file(9), status=2).stderr
+    assert "no record of round 9" in fleet.cli("errors", "--round", 9, status=1).stderr
 
     direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     metrics = direct.open(f"http://127.0.0.1:{fleet.settings.metrics_port}/metrics").read().decode()
@@ -168,4 +171,34 @@ def test_check_tells_why_a_device_gets_no_models(make_fleet):
     text = fleet.agent_cli("check", "d1", status=1).stdout
     assert all(cause in text for cause in ("it is not running", "nothing listens"))
     fleet.configure("d1", id="renamed", coordinator_port=fleet.settings.join_port + 500)
-    assert "it names d1, not renamed" in fleet.agent_cli("check", "d1", status=1).stdout
+    fleet.configure("d1", on_model=["/nowhere"], relay_port=fleet.settings.relay_port)
+    text = fleet.agent_cli("check", "d1", status=1).stdout
+    assert all(cause in text for cause in ("it names d1, not renamed", "/nowhere", "change relay_port"))
+
+
+def test_a_device_revoked_while_serve_is_down_keeps_no_target_when_it_is_enrolled_again(make_fleet):
+    fleet = make_fleet(2)
+    fleet.send(b"one")
+    fleet.kill("coordinator")
+    fleet.cli("revoke", "d2")
+    fleet.start_coordinator()
+
+    fleet.cli("enroll", "--out", fleet.home / "new", "--replace", "d2")
+
+    assert fleet.device("d2").target is None
+
+
+def test_running_out_of_open_files_costs_only_time(make_fleet):
+    fleet = make_fleet(1, mbit=4)
+    delivery = fleet.coordinator.publish(file := fleet.file(2_000_000))
+    fleet.wait_written("d1", 10_000)
+    serve = fleet.processes["coordinator"].pid
+    limits = resource.prlimit(serve, resource.RLIMIT_NOFILE)
+    resource.prlimit(serve, resource.RLIMIT_NOFILE, (1, limits[1]))
+    asking = subprocess.Popen([BIN / "treecast", "status", "--dir", fleet.folder], stdout=subprocess.DEVNULL)
+    time.sleep(3)
+
+    resource.prlimit(serve, resource.RLIMIT_NOFILE, limits)
+
+    assert (asking.wait(), delivery.wait().missing) == (0, {})
+    fleet.assert_holding(file)

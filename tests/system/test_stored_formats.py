@@ -11,8 +11,10 @@ from coordinator.admin import mosquitto
 from coordinator.settings import load
 from tests.weights import training
 
+ARCHIVES = sorted((Path(__file__).parents[1] / "stored").iterdir())
 
-@pytest.mark.parametrize("archive", sorted((Path(__file__).parents[1] / "stored").iterdir()), ids=lambda path: path.name)
+
+@pytest.mark.parametrize("archive", ARCHIVES, ids=lambda path: path.name)
 def test_a_fleet_from_an_earlier_release_opens_whole_and_carries_on(make_fleet, archive):
     fleet, (_, second, third) = make_fleet(1, start=False), training(3, count=8000)
     here = {name: yaml.safe_load((fleet.home / name).read_text()) for name in ("c/coordinator.yaml", "d1/agent.yaml")}

@@ -168,3 +168,17 @@ def test_a_device_follows_rotations_that_it_slept_through_and_then_refuses_the_o
     refuses(fleet, "bad_config", (topic, resigned(messages[topic], old_key, round=9)))
 
     assert fleet.latest("d1").round == 2
+
+
+def test_a_coordinator_whose_key_is_out_of_date_is_told_so(make_fleet):
+    fleet = make_fleet(1)
+    outdated = Signer.load(fleet.folder)
+    fleet.cli("rotate-key")
+    fleet.send(b"one")
+    fleet.kill("coordinator")
+    outdated.save(fleet.folder)
+
+    fleet.start_coordinator()
+
+    until(lambda: "refuses the signing key" in (fleet.device("d1").problem or ""))
+    assert "refuses the signing key" in fleet.cli("publish", fleet.file(9), status=1).stderr

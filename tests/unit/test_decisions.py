@@ -4,7 +4,8 @@ from coordinator.planning.rates import Downlink, Gauge, Sighting, Tally, Total, 
 from coordinator.records import Enrolment, Facts, Totals
 from coordinator.service.fleet import Fleet
 from coordinator.service.views import fleet_view
-from treecast_core.protocol.messages import Flow, Held
+from treecast_core.protocol.messages import Flow, Held, decode, encode
+from treecast_core.relay.meter import Meter
 from treecast_core.relay.patience import Path, Verdict, Watch
 
 FAST = Path(rate=600_000, round_trip=0.001, depth=1, chunk_size=16384)
@@ -97,3 +98,14 @@ def test_the_status_of_thousands_is_a_summary_and_then_those_that_need_attention
     assert "5000 devices, 4999 online" in lines[0]
     assert "No two devices can reach each other" in lines[1]
     assert (len(lines) < 10, lines[-1].split()[:3]) == (True, ["d7", "-", "3"])
+
+
+def test_no_claim_puts_a_number_out_of_range():
+    gauge, meter = Gauge(), Meter()
+    for _ in range(5000):
+        gauge.note(Total(10**6, 1 << 53, True), 0, 1)
+    for sent in (9e12, 0, 2, 2):
+        meter.padding_arrived(8192, sent, False, now=1)
+
+    assert decode(encode(gauge), Gauge).rate == 10**6
+    assert decode(encode(meter.end_probe("a")), Flow).size == 8192

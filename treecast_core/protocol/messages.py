@@ -26,6 +26,7 @@ MAX_FLOWS = 32
 MAX_KEYS = 1000
 MAX_REVOKED = 4000
 MAX_TEXT = 300
+MAX_FLOW = 1 << 40
 MAX_RATE = 10**11
 
 Name = Annotated[str, Meta(pattern=NAME_PATTERN)]
@@ -144,8 +145,8 @@ class Flow(Message, frozen=True):
     """What a receiver saw of one sender."""
 
     sender: Name
-    size: Count
-    microseconds: Annotated[int, Meta(ge=1, le=1 << 53)]
+    size: Annotated[int, Meta(ge=0, le=MAX_FLOW)]
+    microseconds: Annotated[int, Meta(ge=1, le=MAX_FLOW)]
     limited: bool  # The sender had more ready than the path would take.
     probe: bool = False
 

@@ -18,6 +18,7 @@ from paho.mqtt.enums import CallbackAPIVersion, MQTTProtocolVersion
 from paho.mqtt.reasoncodes import ReasonCode
 
 from treecast_core.errors import reason
+from treecast_core.protocol.messages import MAX_MESSAGE_BYTES
 from treecast_core.system.settings import BrokerSettings
 
 log = logging.getLogger(__name__)
@@ -25,6 +26,7 @@ log = logging.getLogger(__name__)
 KEEP_ALIVE_SECONDS = 60  # Costs about 0.4 MB a day.
 MAX_RETRY_SECONDS = 30
 HANDSHAKE_SECONDS = 10
+HUNG_UP = "it closed the connection; it may have restarted or refused our certificate"
 NO_KEY = "the broker sends no key: its ACL denies it (see docs/own-broker.md), or the coordinator is away"
 SETTLED_SECONDS = 3  # Clones throw each other out sooner than this, and so keep backing off.
 
@@ -102,8 +104,8 @@ class MqttBroker:
     async def _converse(self, client: Client, session: Session, listener: Listener) -> str:
         loop = asyncio.get_running_loop()
         ended: asyncio.Future[str] = loop.create_future()
-        sock = client.socket()
-        assert isinstance(sock, ssl.SSLSocket)
+        if not isinstance(sock := client.socket(), ssl.SSLSocket):  # Our first packet could not be sent.
+            return HUNG_UP
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self.local_host, fd = sock.getsockname()[0], sock.fileno()
 
@@ -117,9 +119,14 @@ class MqttBroker:
                 ended.set_result(why)
 
         def read() -> None:
-            client.loop_read()
-            while not ended.done() and sock.pending():
+            try:
                 client.loop_read()
+                while not ended.done() and sock.pending():
+                    client.loop_read()
+            except Exception as error:  # paho lets all sorts of errors out of a malformed packet.
+                end(f"it sent a malformed packet ({reason(error)})")
+            if client._in_packet["remaining_length"] > 2 * MAX_MESSAGE_BYTES:  # paho has no limit of its own.
+                end("it sent an oversized packet")
 
         def on_connect(_client: Client, _data: object, _flags: object, code: ReasonCode, _extra: object) -> None:
             if code.is_failure:
@@ -154,9 +161,7 @@ class MqttBroker:
         client.on_publish, client.on_message = on_publish, on_message
         client.on_socket_register_write = on_write_wanted
         client.on_socket_unregister_write = lambda *_: None if ended.done() else loop.remove_writer(fd)  # type: ignore[assignment]
-        client.on_socket_close = lambda *_: end(
-            "it closed the connection; it may have restarted or refused our certificate"
-        )
+        client.on_socket_close = lambda *_: end(HUNG_UP)
         loop.add_reader(fd, read)
         self._client = client
         try:

@@ -7,6 +7,7 @@ from hashlib import file_digest, sha256
 from pathlib import Path
 from typing import BinaryIO
 
+from treecast_core.errors import is_shortage
 from treecast_core.protocol.messages import MAX_CHUNK_BYTES, MIN_CHUNK_BYTES
 
 HASH_BYTES = 32
@@ -43,6 +44,13 @@ def digest_file(path: Path, chunk_size: int) -> Digests:
 def file_sha256(path: Path) -> bytes:
     with path.open("rb") as file:
         return file_digest(file, "sha256").digest()
+
+
+def is_damaged(path: Path, expected: bytes) -> bool:
+    try:
+        return file_sha256(path) != expected
+    except OSError as error:
+        return not is_shortage(error)
 
 
 def hash_at(hashes: bytes, index: int) -> bytes:

@@ -2,7 +2,7 @@
 
 import math
 
-from treecast_core.protocol.messages import Flow
+from treecast_core.protocol.messages import MAX_FLOW, Flow
 
 BACKLOG_SHARE = 0.6
 QUEUEING_SHARE = 0.6
@@ -75,6 +75,8 @@ class Meter:
         return self._flow(sender, limited=limited, probe=probe)
 
     def _flow(self, sender: str, *, limited: bool, probe: bool = False) -> Flow:
-        flow = Flow(sender, self._bytes, max(1, round(self._seconds * 1e6)), limited, probe)
+        # The sender's stamps go into this, and must not be able to put our status out of range.
+        size, microseconds = min(MAX_FLOW, self._bytes), min(MAX_FLOW, max(1, round(self._seconds * 1e6)))
+        flow = Flow(sender, size, microseconds, limited, probe)
         self._clear()
         return flow

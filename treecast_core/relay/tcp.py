@@ -118,11 +118,7 @@ class TlsNetwork:
     async def _accept_all(self, events: LinkEvents, tasks: Tasks) -> None:
         shaking: dict[asyncio.Task[None], None] = {}
         while True:
-            try:
-                sock, _ = await asyncio.get_running_loop().sock_accept(self._listener)
-            except OSError:  # Out of open files, or the peer has already gone.
-                await asyncio.sleep(0.1)
-                continue
+            sock = await sockets.accept(self._listener)
             if len(shaking) >= self._max_handshakes:  # Silent strangers must not keep the fleet out.
                 oldest = next(iter(shaking))
                 oldest.cancel()

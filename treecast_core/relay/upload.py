@@ -8,7 +8,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Protocol
 
-from treecast_core.errors import Untrusted
+from treecast_core.errors import Untrusted, is_shortage
 from treecast_core.protocol.messages import Coding, Place
 from treecast_core.protocol.trust import Trust
 from treecast_core.relay import chunks
@@ -21,6 +21,7 @@ from treecast_core.system.daemon import now
 
 MAX_LOAD_BYTES = 1 << 20
 LIMIT_SLACK_SECONDS = 0.02  # Timers fire late; this much of the lost time is made up.
+RETRY_SECONDS = 0.2
 LEAD_SECONDS = 0.05
 LAG_SECONDS = 0.2
 PACED_BELOW = 50_000  # On a link this slow one burst fills the queue, and TCP then stalls for seconds.
@@ -294,7 +295,9 @@ class Upload:
         try:
             pieces = await share.load([index for _, index, _ in keys], coding, base) if keys else []
         except OSError as error:
-            if base:
+            if is_shortage(error):
+                await asyncio.sleep(RETRY_SECONDS)
+            elif base:
                 outlet.coding = None  # The base may be what is unreadable; if not, the next load fails too.
             else:
                 self._source.on_rot(share, keys[0][1], error)

@@ -22,6 +22,14 @@ def listen(port: int, setting: str) -> socket.socket:
     return listener
 
 
+async def accept(listener: socket.socket) -> socket.socket:
+    while True:
+        try:
+            return (await asyncio.get_running_loop().sock_accept(listener))[0]
+        except OSError:  # Out of open files, or the peer has already gone.
+            await asyncio.sleep(0.1)
+
+
 def port_in_use(port: int, error: OSError, setting: str) -> UsageError:
     cause = reason(error).partition(" (")[0].lower()
     return UsageError(f"Cannot listen on port {port}: {cause}. Stop the program that has it, or change {setting}.")
@@ -98,7 +106,7 @@ def show(address: Address) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
-def write_message(writer: asyncio.StreamWriter, data: bytes) -> None:
+def write_message(writer: asyncio.StreamWriter | asyncio.WriteTransport, data: bytes) -> None:
     writer.write(len(data).to_bytes(4) + data)
 
 
