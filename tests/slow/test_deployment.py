@@ -32,6 +32,7 @@ class Machine:
     def boot(self):
         options = "-bq", "--register=no", "--keep-unit", "--console=passive", f"--bind-ro={self._wheels}:/wheels"
         self._process = self._net.spawn(self._host, "systemd-nspawn", "-D", self.root, *options)
+        self._net.callback(self.shut_down)
         parent = psutil.Process(self._process.pid)
         self._init = until(lambda: next((child for child in parent.children() if child.name() == "systemd"), None))
         until(lambda: self.run("systemctl is-system-running", check=False).strip() in ("running", "degraded"))
@@ -65,7 +66,6 @@ def machines(tmp_path):
         made = [Machine(net, host, tree, tmp_path) for host in net.hosts]
         for machine in made:
             machine.boot()
-            net.callback(machine.shut_down)
         yield made
 
 

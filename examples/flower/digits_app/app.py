@@ -44,6 +44,13 @@ def train(message, context):
     )
 
 
+class RepeatableFedAvg(FedAvg):
+    """Floating-point sums depend on their order, which would otherwise be that of the replies."""
+
+    def aggregate_train(self, server_round, replies):
+        return super().aggregate_train(server_round, sorted(replies, key=lambda reply: reply.metadata.src_node_id))
+
+
 @server.main()
 def main(grid, context):
     if context.run_config["treecast"]:  # treecast
@@ -56,7 +63,7 @@ def main(grid, context):
         digest = sha256(b"".join(array.data for array in arrays.values())).hexdigest()
         print(f"round {number} at {time.monotonic() - began:.1f} s: accuracy {accuracy:.3f}, sha256 {digest}")
 
-    strategy = FedAvg(fraction_evaluate=0, min_train_nodes=nodes, min_available_nodes=nodes)
+    strategy = RepeatableFedAvg(fraction_evaluate=0, min_train_nodes=nodes, min_available_nodes=nodes)
     strategy.start(
         grid, ArrayRecord(first.coefs_ + first.intercepts_), context.run_config["rounds"], evaluate_fn=evaluate
     )
