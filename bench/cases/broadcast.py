@@ -24,10 +24,8 @@ def equal_links():
         binary = fleet.publish(file := fleet.random_file(size), "--topology", "binary")
         time.sleep(6)
         idle = max(fleet.memory_mib(host) for host in fleet.ids)
-        swarm, star = rivals.best_swarm(net, file), rivals.star(net, file)
-    beside = (
-        f"{striped:.1f} s; first round {first / least:.2f}, libtorrent {swarm / least:.2f}, star {star / least:.1f}"
-    )
+        swarm, star = rivals.best_swarm(net, file), rivals.star(net, fleet.random_file(size / 5)) * 5
+    beside = f"{striped:.1f} s; first round {first / least:.2f}, libtorrent {swarm / least:.2f}, star (on 2 MB) {star / least:.1f}"
     race = {"treecast": striped, "libtorrent": swarm}
     yield Figure("10 MB of random bytes, 32 devices", striped / least, OF_BOUND, 1.15, beside=beside, race=race)
     yield Figure("the same, `binary`", binary / least, OF_BOUND, 2.25)

@@ -11,6 +11,7 @@ import msgspec
 from treecast_core.protocol.messages import MAX_FLOW, Flow
 
 HISTORY = 5
+NOTABLE_CHANGE = 1.1
 # How far below and above its middle a class reaches. To overrate a link slows everyone; to underrate it wastes little.
 FIRM_CLASS, ROUGH_CLASS = (1.12, 1.25), (1.4, 1.6)
 FIRM_BYTES = 600_000
@@ -47,13 +48,13 @@ class Gauge(msgspec.Struct, array_like=True):
     def is_rough(self) -> bool:
         return self.evidence < FIRM_BYTES or (len(self.samples) < FIRM_SAMPLES and (self.rate or 0) < LOSSY_RATE)
 
-    def note(self, total: "Total", guess: float, round_number: int) -> None:
-        """A link that was not full only shows that it can do at least this much."""
+    def note(self, total: "Total", guess: float, round_number: int) -> bool:
+        """A link that was not full only shows that it can do at least this much. Returns whether the rate moved."""
         rate, before = max(MIN_RATE, total.rate), self.rate
         if total.full or total.probe:
             self.checked_round = round_number
         if not total.full and rate < (SAME * before if before else guess):
-            return
+            return False
         if before and not total.full and (SAME * rate < before or total.size < FIRM_BYTES):  # Bursts look fast.
             rate = before
         outweighs = total.full and total.size > self.evidence
@@ -65,6 +66,7 @@ class Gauge(msgspec.Struct, array_like=True):
             self.samples = self.samples[-2:]
         self.evidence = min(MAX_FLOW, self.evidence)
         self.peak = max(self.rate or 0, int(self.peak * 0.8) if total.probe else self.peak)
+        return not (before and 1 / NOTABLE_CHANGE < (self.rate or 0) / before < NOTABLE_CHANGE)
 
 
 class Downlink(msgspec.Struct, array_like=True):
@@ -102,6 +104,7 @@ class Total:
     size: int
     full: bool
     probe: bool = False
+    intake: int = 0  # What a typical receiver took from all of its senders.
 
 
 class Tally:
@@ -141,7 +144,13 @@ class Tally:
             # high; or they are waiting to resend, so all bytes over the longest time is too low.
             longest = max(each.flow.microseconds for each in batch)
             rate = int(math.sqrt(rate * size * 1e6 / longest))
-        return Total(rate, size, held_back > FULL_SHARE * len(batch), probe)
+        return Total(
+            rate,
+            size,
+            held_back > FULL_SHARE * len(batch),
+            probe,
+            statistics.median_high(each.intake for each in batch),
+        )
 
 
 def classes(rates: Iterable[float], *, rough: bool = False) -> dict[float, float]:

@@ -15,6 +15,7 @@ STRIPE_COUNTS = (1, 2, 3, 4, 5, 6, 8)
 SLOWDOWNS = (1, 2 / 3, 1 / 2, 1 / 4, 1 / 8)  # Slower stripes allow wider, shallower trees.
 # More flows share an uplink less evenly, above all a slow one, whose queue holds only a few of their bursts.
 COST_PER_STRIPE, CROWDED_RATE, MAX_CROWDING = 0.01, 90_000, 0.2
+STAR_MARGIN = 0.85  # Downlinks that nobody has measured may eat a smaller gain than this.
 HOP_SECONDS = 0.02
 MAX_EDGES = 250_000
 MIN_CHUNKS_PER_STRIPE = 4
@@ -73,13 +74,14 @@ class Supply:
         return Shape(stripes, low)
 
     def best(self, job: Job, round_trip: float) -> Shape:
-        return min(
-            self._candidates(job),
-            key=lambda shape: transfer_seconds(job, shape.stripes, shape.unit, self._depth(shape), round_trip),
-        )
+        def seconds(shape: Shape) -> float:
+            return transfer_seconds(job, shape.stripes, shape.unit, self._depth(shape), round_trip)
+
+        star = Shape(1, min(self._fastest_down, self._source_up / max(1, self._receivers)))
+        best = min(self._candidates(job), key=seconds)
+        return best if seconds(best) < STAR_MARGIN * seconds(star) else star
 
     def _candidates(self, job: Job) -> Iterator[Shape]:
-        yield Shape(1, min(self._fastest_down, self._source_up / max(1, self._receivers)))
         most = min(job.size / job.chunk_size / MIN_CHUNKS_PER_STRIPE, max(2, MAX_EDGES / max(1, self._receivers)))
         for stripes in STRIPE_COUNTS:
             if stripes == 1 or stripes <= min(most, job.max_stripes):

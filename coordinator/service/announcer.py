@@ -1,6 +1,7 @@
 """Keeps the broker's retained messages true, and finds out who is really there."""
 
 import asyncio
+import math
 import os
 import time
 from typing import TYPE_CHECKING
@@ -33,7 +34,7 @@ class Announcer:
         self.epoch = os.urandom(8)
         self.announce()
         for device in self._fleet.devices.values():
-            device.answered = False
+            device.answered, device.report_due = False, math.inf
             if device.assignment or device.enrolment.revoked:
                 self.send_assignment(device)
         if self._roll_call:

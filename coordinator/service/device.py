@@ -10,6 +10,7 @@ from treecast_core.system.tls import fingerprint
 
 CLONE_SECONDS = 600
 UNREACHABLE_SECONDS = 3600
+UNRESPONSIVE_SECONDS = 4
 WAN_ADDRESSES = 3
 
 
@@ -27,9 +28,8 @@ class Device:
     facts: Facts
     certificate: bytes = b""
     answered: bool = False  # It has answered the present roll call; until then `facts.online` is hearsay.
-    heard_at: float = -math.inf
     silent: bool = False  # Accused and not reporting: most likely unplugged or frozen.
-    report_due: float = math.inf  # While it is receiving.
+    report_due: float = math.inf  # While it is receiving: when its next status would be overdue.
     cloned_at: float = -math.inf
     former_instances: deque[bytes] | None = None
     failure: str = ""
@@ -72,7 +72,7 @@ class Device:
         return "offline"
 
     def is_unresponsive(self, now: float) -> bool:
-        return self.silent or now > self.report_due
+        return self.silent or now > self.report_due + UNRESPONSIVE_SECONDS
 
     def is_present(self, now: float) -> bool:
         """Whether it can be planned for. Everyone else is told to ask the root."""

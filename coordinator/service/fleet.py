@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Sequence, Set
 from coordinator.admin.enrolment import unknown_device
 from coordinator.control import Publish
 from coordinator.planning.model import Network, Node
-from coordinator.planning.rates import Downlink, Gauge, Sighting, Tally, classes
+from coordinator.planning.rates import FAIR_BYTES, Downlink, Gauge, Sighting, Tally, Total, classes
 from coordinator.records import Enrolment, Facts, Totals
 from coordinator.service.device import Device
 from treecast_core.errors import TreecastError, UsageError, printable
@@ -18,7 +18,7 @@ from treecast_core.protocol.names import ROOT
 
 GUESSED_UP = 1_200_000  # About 10 Mbit/s, until something has been measured.
 GUESSED_LAN_UP = 6_000_000
-NOTABLE_CHANGE = 1.1
+GROWTH = 1.5
 ENOUGH_ACCUSERS = 2
 MAX_COMPLAINTS = 6
 
@@ -30,6 +30,7 @@ class Fleet:
         self.devices = {name: Device(name, *parts) for name, parts in stored.items()}
         self.totals, self.root_limit = totals, root_limit
         self.unsaved: dict[str, Device] = {}
+        self._root_was_full: Total | None = None
         self._tallies: dict[tuple[str, bool], Tally] = {}
 
     def touch(self, device: Device) -> None:
@@ -97,7 +98,7 @@ class Fleet:
         facts.online, facts.instance, facts.held, facts.addresses = True, status.instance, status.held, status.addresses
         facts.lan, facts.upload_limit, facts.coder_speed = status.lan, status.upload_limit, status.coder_speed
         device.refuses_key = False
-        device.answered, device.heard_at, device.silent, device.failure = True, now, False, failure
+        device.answered, device.silent, device.failure = True, False, failure
         return before != (device.is_present(now), facts.addresses, facts.upload_limit, facts.lan)
 
     def learn(self, receiver: str, flows: Sequence[Flow], audience: Audience) -> bool:
@@ -112,8 +113,8 @@ class Fleet:
         intake, all_limited = sum(flow.rate for flow in outer), all(flow.limited for flow in outer)
         if outer:
             downlink.saw(intake, all_limited=all_limited)
-        if device and len(outer) == 1:  # Several flows, each over its own moment, add up too loosely for this.
-            self.totals.typical_down.saw(intake, all_limited=all_limited)
+        if device and (fair := [flow.rate for flow in outer if flow.size >= FAIR_BYTES]):
+            self.totals.typical_down.saw(max(fair), all_limited=False)
         for flow in known:
             lan = inside[flow.sender]
             listeners = audience(flow.sender, lan)
@@ -129,13 +130,21 @@ class Fleet:
             gauge = sender.facts.lan_up if lan else sender.facts.up
         if not (tally := self._tallies.get((name, lan))) or tally.audience is not listeners:
             tally = self._tallies[name, lan] = Tally(listeners)
-        before, guess = gauge.rate, GUESSED_LAN_UP if lan else GUESSED_UP
-        if not (total := tally.add(receiver, sighting, before)):
+        if not (total := tally.add(receiver, sighting, gauge.rate)):
             return False
-        gauge.note(total, guess, self.totals.last_round)
-        if sender:
-            self.touch(sender)
-        return gauge.rate is not None and not (before and 1 / NOTABLE_CHANGE < gauge.rate / before < NOTABLE_CHANGE)
+        if not sender:
+            return self.note_root(total)
+        self.touch(sender)
+        return gauge.note(total, GUESSED_LAN_UP if lan else GUESSED_UP, self.totals.last_round)
+
+    def note_root(self, total: Total) -> bool:
+        """A few children cannot tell the root's uplink from their own downlinks. If more of them together get
+        more, it was their downlinks."""
+        if self._root_was_full and total.rate > GROWTH * self._root_was_full.rate:
+            self.totals.typical_down, self._root_was_full = Downlink(self._root_was_full.intake), None
+        if total.full:
+            self._root_was_full = total
+        return self.totals.root_up.note(total, GUESSED_UP, self.totals.last_round)
 
     @property
     def known_root_up(self) -> int:
@@ -179,7 +188,7 @@ class Fleet:
                 for accuser, accusation in accusations.get(device.id, {}).items()
                 if complaints[accuser] < MAX_COMPLAINTS
             ]
-            fit = kinds.count(False) < ENOUGH_ACCUSERS
+            fit = kinds.count(False) < ENOUGH_ACCUSERS and now < device.report_due
             up = rate_of(facts.up, facts.upload_limit or rough.get(guess, guess))
             nodes.append(
                 Node(

@@ -24,8 +24,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-OVERDUE_SECONDS = 4
-MIN_SILENCE_SECONDS = 1.5
+OVERDUE_REPORTS = 2.5
 BLAMING = (Kind.BAD_CHUNK, Kind.BAD_FRAME, Kind.PARENT_UNREACHABLE, Kind.PARENT_LOST, Kind.PARENT_STALLED)
 
 
@@ -81,7 +80,7 @@ class Inbox:
             and status.round == target.number
             and not (target.is_done(device) or device.failure or target.record.cancelled)
         )
-        device.report_due = now() + OVERDUE_SECONDS + 2 * target.report_seconds if target and is_receiving else math.inf
+        device.report_due = now() + OVERDUE_REPORTS * target.report_seconds if target and is_receiving else math.inf
         if status.flows:
             self.learn(device.id, status.flows)
         self._ledger.save_soon()
@@ -126,10 +125,14 @@ class Inbox:
             return
         if accused and accused is not device and accused.id in live.members:
             accused.accusers[device.id] = Accusation(report.kind, live.number, now())
-            is_overdue = now() - accused.heard_at > max(MIN_SILENCE_SECONDS, 2.5 * live.report_seconds)
-            if is_overdue and accused.answered and not live.is_done(accused):
-                accused.silent = True
+            self._suspect(accused, live)
             self._rounds.unsettle(live, f"{device.id} reported {report.kind} of {accused.id}")
+
+    def _suspect(self, sender: Device, live: Round) -> None:
+        """A child gets nothing from it. If neither do we, it is gone."""
+        if now() > sender.report_due and not sender.silent:
+            sender.silent = True
+            self._rounds.unsettle(live, f"{sender.id} fell silent")
 
     def _record(self, device: Device, report: ErrorReport) -> None:
         self.error_counts[report.kind] += 1
@@ -141,6 +144,10 @@ class Inbox:
             return
         speaker = self._fleet.devices.get(flows[0].sender if receiver == ROOT else receiver)
         live = self._rounds.live.get(speaker.facts.target) if speaker else None
+
+        for flow in flows:
+            if live and not flow.size and flow.sender in live.members:
+                self._suspect(live.members[flow.sender], live)
 
         def audience(sender: str, lan: bool) -> Set[str]:
             return live.audience(sender, lan, now()) if live else set()

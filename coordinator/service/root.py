@@ -6,6 +6,7 @@ from concurrent.futures import Executor
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from coordinator.planning.rates import SURGE, Total
 from treecast_core.errors import reason
 from treecast_core.protocol.messages import Flow
 from treecast_core.protocol.names import ROOT
@@ -16,7 +17,7 @@ from treecast_core.relay.link import Link, Network
 from treecast_core.relay.node import Relay
 from treecast_core.relay.share import Share
 from treecast_core.relay.upload import Absent
-from treecast_core.system.daemon import Tasks
+from treecast_core.system.daemon import Tasks, now
 
 if TYPE_CHECKING:
     from coordinator.service.service import Service
@@ -26,12 +27,15 @@ log = logging.getLogger(__name__)
 CACHE_BYTES = 32 << 20
 SPARE_LINKS = 64
 GREETING_SECONDS = 3
+COUNT_SECONDS = 0.5
+BUFFERED_BYTES = 64 << 10  # Of what a link was given, about this much may not have left yet.
 
 
 class Root(Relay):
     def __init__(self, service: "Service", network: Network, tasks: Tasks, disk: Executor) -> None:
         self.trust = Trust(service.settings.fleet, b"", service.signer.public_key)
         self._service, self._disk = service, disk
+        self._counted_at, self._counted = now(), 0
         super().__init__(self, network, tasks, CACHE_BYTES, service.fleet.root_limit)
 
     def share_for(self, round_number: int) -> Share | Absent:
@@ -70,6 +74,20 @@ class Root(Relay):
         """Most links to a large fleet were only a check or a greeting."""
         if len(self._links) > SPARE_LINKS and not self.upload.serves(link):
             link.close()
+
+    def _tick(self, *, late: bool) -> bool:
+        if (seconds := now() - self._counted_at) >= COUNT_SECONDS:
+            self._count(self.upload.sent_bytes - self._counted - BUFFERED_BYTES * len(self._links), seconds)
+            self._counted_at, self._counted = now(), self.upload.sent_bytes
+        return super()._tick(late=late)
+
+    def _count(self, surely_sent: int, seconds: float) -> None:
+        """Children of an ample root finish their stripes too soon to report on it, and its own count is trustworthy."""
+        fleet, rounds = self._service.fleet, self._service.rounds
+        if (known := fleet.totals.root_up.rate) and surely_sent / seconds > SURGE * known:
+            fleet.note_root(Total(int(surely_sent / seconds), surely_sent, full=False))
+            for live in rounds.live.values():
+                rounds.unsettle(live, "the coordinator's uplink has more to give")
 
     def on_frame(self, link: Link, frame: Frame) -> None:
         if isinstance(frame, Checkup):

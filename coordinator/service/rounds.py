@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 import time
 from collections import Counter
 from dataclasses import replace
@@ -136,6 +137,7 @@ class Rounds:
         if before := self.live.get(facts.target):
             facts.missed += not before.record.cancelled and before.outcomes[device.id].finished is None
             self.release(device, "relays moved on to a newer round")
+        device.report_due = math.inf
         facts.target, device.failure, live.members[device.id] = live.number, "", device
         facts.published = list(dict.fromkeys([live.config.sha256, *device.bases, *facts.published]))[:REMEMBERED_MODELS]
         self._fleet.touch(device)
@@ -228,6 +230,8 @@ class Rounds:
             network = self._fleet.network(live.members.values(), live.number, live.config.sha256, now())
             job = live.job([node.id for node in network.nodes if not node.holds])
             await self._send(live, network, planner.replan(network, job, live.record.plan), why)
+            if why == RATES_MOVED:
+                self._service.survey.look_for_more(live)
 
     async def _send(self, live: Round, network: Network, plan: Plan, why: str) -> None:
         """Sends a place to each member whose part has changed."""

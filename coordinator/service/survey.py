@@ -3,11 +3,13 @@
 import asyncio
 import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
-from coordinator.planning.rates import Downlink, Total
+from coordinator.planning.rates import Total
 from coordinator.service.device import Device
+from coordinator.service.fleet import GROWTH
+from coordinator.service.round import Round
 from treecast_core.protocol.messages import Flow
 from treecast_core.protocol.names import ROOT
 from treecast_core.relay.link import Link, Network
@@ -24,7 +26,6 @@ MIN_RECHECK_SECONDS = 2
 HIDDEN_RECHECK_SECONDS = 600
 QUIET_SECONDS = 0.5
 PROBE_STEPS = (2, 8, 32)
-GROWTH = 1.4
 SLOWEST_LIKELY_DOWNLINK = 200_000
 
 
@@ -35,6 +36,7 @@ class Survey:
         self._queue: asyncio.Queue[Device] = asyncio.Queue()
         self._pending: dict[str, float] = {}
         self._checked_at: dict[str, float] = {}
+        self._has_looked = False
         self._stirred, self._answered = asyncio.Event(), asyncio.Event()
         for _ in range(PARALLEL_DIALS):
             tasks.spawn(self._check_forever())
@@ -88,6 +90,20 @@ class Survey:
     def consider_probing(self) -> None:
         self._stirred.set()
 
+    def look_for_more(self, live: Round) -> None:
+        """A round came before the root's probe, and is slower than even its first few children showed the root to be.
+        Then there is room for padding, and the root's own count shows whether a star would do better."""
+        totals, plan = self._service.fleet.totals, live.record.plan
+        has_room = (totals.root_up.rate or 0) > GROWTH * plan.unit * len(plan.trees)
+        if has_room and not totals.surveyed_devices and not self._has_looked:
+            self._has_looked = True
+            self._service.root.probe(self._willing(live.members.values())[: PROBE_STEPS[-1]])
+
+    def _willing(self, devices: Iterable[Device]) -> list[str]:
+        """Not those in a site, whose WAN link the others need."""
+        free = (each for each in devices if each.online and not each.enrolment.metered and not each.site)
+        return [device.id for device in free if self._service.root.link_to(device.id)]
+
     def stand_back(self) -> None:
         """A round is starting, and needs the uplink."""
         self._rates = None
@@ -109,26 +125,21 @@ class Survey:
             await wait_for(self._stirred, None)
             while await wait_for(self._stirred, QUIET_SECONDS):
                 pass
-            willing = [each.id for each in service.fleet.enrolled() if each.online and not each.enrolment.metered]
-            linked = [name for name in willing if service.root.link_to(name)]
+            linked = self._willing(service.fleet.enrolled())
             is_busy = any(live.is_active for live in service.rounds.live.values())
             if not is_busy and len(linked) >= max(PROBE_STEPS[0] + 1, 2 * totals.surveyed_devices):
                 await self._probe_in_steps(linked)
 
     async def _probe_in_steps(self, devices: list[str]) -> None:
-        """A few children cannot tell the root's uplink from their own downlinks. If more of them together get
-        more, it was their downlinks."""
+        """Tries more devices while they together get more."""
         totals, before = self._service.fleet.totals, list[int]()
         for count in sorted({min(step, len(devices)) for step in PROBE_STEPS}):
             if (rates := await self._probe(devices[:count])) is None:
                 return
             if sum(rates) < GROWTH * sum(before) or not rates:
                 break
-            if before:
-                totals.typical_down = Downlink(statistics.median_high(before))
-            totals.root_up.note(
-                Total(sum(rates), int(sum(rates) * PROBE_SECONDS), full=True, probe=True), 0, totals.last_round
-            )
+            total = Total(sum(rates), int(sum(rates) * PROBE_SECONDS), True, True, statistics.median_high(rates))
+            self._service.fleet.note_root(total)
             if max(before := rates) < SLOWEST_LIKELY_DOWNLINK:
                 break
         totals.surveyed_devices = len(devices)
