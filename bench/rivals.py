@@ -45,11 +45,11 @@ def star(net, file):
         server = f"server {{ listen {net.ip(0)}:8080; root {file.parent}; }}"
         config.write_text(
             f"user root; daemon off; pid {folder}/pid; error_log stderr; events {{}} "
-            f"http {{ access_log off; sendfile on; {server} }}"
+            f"http {{ access_log off; sendfile on; send_timeout 600; {server} }}"
         )
         nginx = net.spawn(0, "nginx", "-c", config)
         time.sleep(0.5)
-        script = 'echo; read go; curl -fsS --noproxy "*" -o "$0" "$1" && date +%s.%N'
+        script = 'echo; read go; curl -fsS --retry 5 --retry-all-errors --noproxy "*" -o "$0" "$1" && date +%s.%N'
         url, devices = f"http://{net.ip(0)}:8080/{file.name}", net.hosts[1:]
         try:
             seconds = _race({n: net.spawn(n, "sh", "-c", script, f"{folder}/{n}", url, **PIPES) for n in devices})

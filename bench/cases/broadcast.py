@@ -24,8 +24,8 @@ def equal_links():
         binary = fleet.publish(file := fleet.random_file(size), "--topology", "binary")
         time.sleep(6)
         idle = max(fleet.memory_mib(host) for host in fleet.ids)
-        swarm, star = rivals.best_swarm(net, file), rivals.star(net, fleet.random_file(size / 5)) * 5
-    others = f"libtorrent {swarm / least:.2f}, star (on 2 MB) {star / least:.1f}"
+        swarm, star = rivals.best_swarm(net, file), rivals.star(net, fleet.random_file(size / 10)) * 10
+    others = f"libtorrent {swarm / least:.2f}, star (on 1 MB) {star / least:.1f}"
     beside = f"{striped:.1f} s; first round {first / least:.2f}, {others}"
     race = {"treecast": striped, "libtorrent": swarm}
     yield Figure("10 MB of random bytes, 32 devices", striped / least, OF_BOUND, 1.15, beside=beside, race=race)
