@@ -82,23 +82,31 @@ def stars():
         yield Figure(what, second / star, "x star", 1.1, beside=f"first round {first / star:.2f}")
 
 
+def _restart_coordinator(fleet):
+    fleet.processes[0].terminate()
+    fleet.processes[0].wait()
+    fleet.start(0)
+    fleet.wait_online()
+
+
 @case
 def limits():
     links = uniform(2, 50)
     with Net(links) as net, running(net, lambda host: ["--metered"] * (host == 2)) as fleet:
         settings = fleet.home / "c/coordinator.yaml"
         settings.write_text(settings.read_text().replace("upload_limit_mbit: null", "upload_limit_mbit: 8"))
-        fleet.processes[0].terminate()
-        fleet.processes[0].wait()
-        fleet.start(0)
-        fleet.wait_online()
+        _restart_coordinator(fleet)
         file, before = fleet.random_file(10e6), net.sent(0)
         seconds = fleet.publish_from_python(file)
         yield Figure(
             "sent under a limit of 8 Mbit/s, with headers", (net.sent(0) - before) * 8e-6 / seconds, "Mbit/s", 8.4
         )
+        # What happens once must not be scaled up to a day: the round's links closing, and IPv6 looking for a router.
+        _restart_coordinator(fleet)
+        for host in ("hub", *net.hosts):
+            net.run(host, "sysctl", "-qw", "net.ipv6.conf.all.disable_ipv6=1")
         time.sleep(6)
-        before, cpu, span = net.sent(2) + net.received(2), fleet.cpu_seconds(2), 140
+        before, cpu, span = net.sent(2) + net.received(2), fleet.cpu_seconds(2), 120
         time.sleep(span)
         daily = (net.sent(2) + net.received(2) - before) * 86400 / span / 1e6
         yield Figure(f"an idle metered device, over {span} s", daily, "MB a day", 1)
