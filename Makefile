@@ -19,7 +19,7 @@ test: .venv/installed-dev
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy
-	.venv/bin/pytest -q -n 3
+	PYTHONHASHSEED=0 .venv/bin/pytest -q -n 3
 
 test-slow: .venv/installed-dev
 	$(call need,nats-server systemd-container debootstrap nftables iproute2,$(call programs,nats-server systemd-nspawn debootstrap nft ip))

@@ -1,4 +1,4 @@
-"""Random fleets and faults, replayable by seed. More seeds: TREECAST_SEEDS=5000 pytest tests/simulation."""
+"""Random fleets and faults, replayable by seed with PYTHONHASHSEED=0. TREECAST_SEEDS sets how many are run."""
 
 import asyncio
 import os
