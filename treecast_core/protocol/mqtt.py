@@ -23,7 +23,7 @@ from treecast_core.system.settings import BrokerSettings
 
 log = logging.getLogger(__name__)
 
-KEEP_ALIVE_SECONDS = 60  # Costs about 0.4 MB a day.
+KEEP_ALIVE_SECONDS = 60  # Costs under 1 MB a day.
 MAX_RETRY_SECONDS = 30
 HANDSHAKE_SECONDS = 10
 HUNG_UP = "it closed the connection; it may have restarted or refused our certificate"
