@@ -2,6 +2,7 @@ import os
 import random
 import zlib
 
+import numpy
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -20,6 +21,19 @@ def test_coding_is_lossless(chunk, base, width):
     base = None if base is None else base[: len(chunk)].ljust(len(chunk), b"\xff")
 
     assert coding.decode(coding.encode(chunk, width, base), len(chunk), width, base) == chunk
+
+
+@pytest.mark.parametrize("length", [32768, 32767, 32766, 32765, 5])
+def test_weight_decay_is_foretold(length):
+    old = numpy.random.default_rng(0).normal(0, 0.05, 8192).astype("float32")
+    new = old.copy()
+    for _ in range(16):
+        new *= numpy.float32(1 - 2e-7)
+    chunk, base = new.tobytes()[:length], old.tobytes()[:length]
+    coded = coding.encode(chunk, 4, base)
+
+    assert coding.decode(coded, length, 4, base) == chunk
+    assert len(coded) < 400  # Without the table it is over 800.
 
 
 @given(st.binary(max_size=100), widths)
