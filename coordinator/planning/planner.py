@@ -29,7 +29,11 @@ def replan(network: Network, job: Job, current: Plan) -> Plan:
         mended = current if _still_fits(network, current) else fresh
     else:
         mended = _striped(network, job, current)
-    price = WORTHWHILE_SECONDS + len(network.nodes) * (1 + len(fresh.trees)) * ROUTE_BYTES / network.root_up
+    price = (
+        WORTHWHILE_SECONDS
+        + 7 * network.round_trip
+        + len(network.nodes) * (1 + len(fresh.trees)) * ROUTE_BYTES / network.root_up
+    )
     worthwhile = WORTHWHILE_SHARE * forecast(network, job, mended).relay_seconds - price
     return fresh if forecast(network, job, fresh).relay_seconds < worthwhile else mended
 

@@ -263,7 +263,7 @@ class Rounds:
         if not is_first:
             log.info("Round %d: %d new places (%s)", live.number, len(changed), why)
         if any(place.probe for place in changed.values()):
-            live.hold_until = now() + PROBE_REPORTS_SECONDS + 4 * network.round_trip
+            live.hold_until = now() + PROBE_REPORTS_SECONDS + 8 * network.round_trip
         service.root.review()
         if not record.cancelled:
             service.root.call(first_hop)

@@ -69,10 +69,10 @@ class Host:
             raise TimeoutError
         if not other.events:
             raise ConnectionRefusedError
-        near, far = FakeLink(events, self, other, dialled=True), FakeLink(other.events, other, self, dialled=False)
+        near = FakeLink(events, self, other, round_trip, dialled=True)
+        far = FakeLink(other.events, other, self, round_trip, dialled=False)
         near.twin, far.twin = far, near
         for link in (far, near):
-            link.round_trip = round_trip
             link.events.on_open(link)
         return near
 
@@ -86,8 +86,8 @@ class Host:
 
 
 class FakeLink(Link):
-    def __init__(self, events, host, other, dialled):
-        super().__init__(events, other.name, other.certificate, dialled=dialled)
+    def __init__(self, events, host, other, round_trip, dialled):
+        super().__init__(events, other.name, other.certificate, round_trip, dialled=dialled)
         self.remote, self._host, self._other = (other.name, other.port), host, other
         self._under_way, self._in_flight = deque(), 0
         host.links.append(self)

@@ -1,3 +1,5 @@
+import pytest
+
 from coordinator.api import quorum_count
 from coordinator.cli import text
 from coordinator.planning.rates import Downlink, Gauge, Sighting, Tally, Total, classes
@@ -5,7 +7,7 @@ from coordinator.records import Enrolment, Facts, Totals
 from coordinator.service.fleet import Fleet
 from coordinator.service.views import fleet_view
 from treecast_core.protocol.messages import Flow, Held, decode, encode
-from treecast_core.relay.meter import Meter
+from treecast_core.relay.meter import RAMP_ROUND_TRIPS, Meter
 from treecast_core.relay.patience import Path, Verdict, Watch
 
 FAST = Path(rate=600_000, round_trip=0.001, depth=1, chunk_size=16384)
@@ -101,7 +103,7 @@ def test_the_status_of_thousands_is_a_summary_and_then_those_that_need_attention
 
 
 def test_no_claim_puts_a_number_out_of_range():
-    gauge, meter = Gauge(), Meter()
+    gauge, meter = Gauge(), Meter(0)
     for _ in range(5000):
         gauge.note(Total(10**6, 1 << 53, True), 0, 1)
     for sent in (9e12, 0, 2, 2):
@@ -109,3 +111,21 @@ def test_no_claim_puts_a_number_out_of_range():
 
     assert decode(encode(gauge), Gauge).rate == 10**6
     assert decode(encode(meter.end_probe("a")), Flow).size == 8192
+
+
+def slow_start(meter, link_rate, round_trip, seconds):
+    """A probe whose window doubles in each round trip until the link is full."""
+    clock, rate = 0, 14_000 / round_trip
+    while clock < seconds:
+        meter.padding_arrived(8192, clock, True, now=clock)
+        clock += 8192 / min(link_rate, rate * 2 ** (clock / round_trip))
+    return meter.end_probe("a")
+
+
+@pytest.mark.parametrize("round_trip", [0.02, 0.1, 0.3])
+def test_slow_start_is_not_taken_for_a_slow_link(round_trip):
+    whole = slow_start(Meter(round_trip), 1e6, round_trip, 0.7 + RAMP_ROUND_TRIPS * round_trip)
+    cut_short = slow_start(Meter(round_trip), 1e6, round_trip, 3 * round_trip)
+
+    assert (whole.rate, whole.limited) == (pytest.approx(1e6, rel=0.05), True)
+    assert not cut_short.limited

@@ -21,13 +21,13 @@ class LinkEvents(Protocol):
 
 
 class Link(ABC):
-    def __init__(self, events: LinkEvents, peer: str, certificate: bytes, *, dialled: bool) -> None:
+    def __init__(self, events: LinkEvents, peer: str, certificate: bytes, round_trip: float, *, dialled: bool) -> None:
         self.events, self.peer, self.certificate, self.dialled = events, peer, certificate, dialled
         self.remote = ("", 0)
-        self.round_trip = 0.0
+        self.round_trip = round_trip
         self.last_heard = self.last_sent = now()
         self.reader = FrameReader()
-        self.meter = Meter()
+        self.meter = Meter(round_trip)
         self.closed = False
 
     @property

@@ -10,11 +10,13 @@ STEADY_SECONDS = 0.3
 IDLE_SECONDS = 1.0
 CLOCK_DRIFT = 1e-3
 MAX_PROBE_SECONDS = 5.0
+RAMP_ROUND_TRIPS = 4  # After a pause TCP starts slowly, and until then a flow shows its window and not the link.
 
 
 class Meter:
-    def __init__(self) -> None:
+    def __init__(self, round_trip: float) -> None:
         self.recent_rate = 0
+        self._ramp_seconds, self._ramp_ends = RAMP_ROUND_TRIPS * round_trip, math.inf
         self._least_delay = math.inf  # From the sender's clock to ours.
         self._last_arrival = self._last_sent = self._quiet_since = self._probed_at = -math.inf
         self._clear()
@@ -31,7 +33,10 @@ class Meter:
         if gap == math.inf or (sending_gap > IDLE_SECONDS and not backlog):  # A pause says nothing about the link.
             self._clear()
             self._seconds = now - sent - self._least_delay  # If this frame was held up, the next ones come in a bunch.
+            self._ramp_ends = now + self._ramp_seconds
             return
+        if now - gap < self._ramp_ends <= now and gap < self._ramp_seconds:
+            self._clear()
         self._bytes += size
         self._seconds += gap
         self._sending_seconds += sending_gap
@@ -60,7 +65,11 @@ class Meter:
         if (quiet := now - self._quiet_since) > overdue_after:
             self._seconds, self._last_arrival = self._seconds + min(quiet, now - self._last_arrival), now
             return self._flow(sender, limited=True)
-        return self._take(sender, probe=False)
+        return None if self._is_ramping else self._take(sender, probe=False)
+
+    @property
+    def _is_ramping(self) -> bool:
+        return self._last_arrival < self._ramp_ends
 
     def _is_probing(self, now: float) -> bool:
         return now - self._probed_at < MAX_PROBE_SECONDS
@@ -72,7 +81,7 @@ class Meter:
         limited = self._backlog_seconds > BACKLOG_SHARE * seconds or self._sending_seconds < QUEUEING_SHARE * seconds
         if seconds > STEADY_SECONDS:
             self.recent_rate = int(self._bytes / seconds)
-        return self._flow(sender, limited=limited, probe=probe)
+        return self._flow(sender, limited=limited and not self._is_ramping, probe=probe)
 
     def _flow(self, sender: str, *, limited: bool, probe: bool = False) -> Flow:
         # The sender's stamps go into this, and must not be able to put our status out of range.

@@ -7,6 +7,7 @@ must see at once which child can take a chunk, so it drives the TLS socket itsel
 import asyncio
 import socket
 import ssl
+import struct
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
@@ -21,6 +22,7 @@ from treecast_core.system.tls import RELAY_PROTOCOL, Credentials, fingerprint
 HANDSHAKE_SECONDS = 10
 UNSENT_BYTES = 16 << 10  # The kernel may hold this much that it has not sent; the rest waits with us.
 SO_MAX_PACING_RATE = 47
+TCP_INFO = struct.Struct("148xI")  # Linux's tcp_info, as far as tcpi_min_rtt.
 READS_PER_TURN = 32
 MAX_QUEUED_FRAMES = 256
 TLS_RECORD_BYTES = 16 << 10
@@ -30,7 +32,8 @@ class TlsLink(Link):
     def __init__(self, events: LinkEvents, sock: ssl.SSLSocket, *, dialled: bool) -> None:
         details: Any = sock.getpeercert()
         name = dict(pair for part in details["subject"] for pair in part)["commonName"]
-        super().__init__(events, name, fingerprint(sock.getpeercert(binary_form=True) or b""), dialled=dialled)
+        certificate = fingerprint(sock.getpeercert(binary_form=True) or b"")
+        super().__init__(events, name, certificate, _least_round_trip(sock), dialled=dialled)
         host, port = sock.getpeername()[:2]
         self.remote = (str(sockets.parse_ip(host)), port)
         self._socket, self._fd, self._loop = sock, sock.fileno(), asyncio.get_running_loop()
@@ -154,36 +157,35 @@ class TlsNetwork:
             context = self._client if expected else self._server
             sock = context.wrap_socket(plain, server_side=not expected, do_handshake_on_connect=False)
         try:
-            round_trip = await _shake_hands(sock)
+            await _shake_hands(sock)
             link = TlsLink(events, sock, dialled=bool(expected))
             if sock.selected_alpn_protocol() != RELAY_PROTOCOL or expected not in (None, link.peer):
                 raise ConnectionError(f"{link.peer} answered, and is not {expected} speaking {RELAY_PROTOCOL}")
         except BaseException:
             sock.close()
             raise
-        link.round_trip = round_trip
         link.set_reading(True)
         events.on_open(link)
         return link
 
 
-async def _shake_hands(sock: ssl.SSLSocket) -> float:
-    """Returns the longest wait for the peer, which is about one round trip."""
-    loop, longest, ready = asyncio.get_running_loop(), 0.0, asyncio.Event()
+def _least_round_trip(sock: socket.socket) -> float:
+    (microseconds,) = TCP_INFO.unpack(sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, TCP_INFO.size))
+    return float(microseconds) / 1e6
+
+
+async def _shake_hands(sock: ssl.SSLSocket) -> None:
+    loop, ready = asyncio.get_running_loop(), asyncio.Event()
     while True:
         try:
-            sock.do_handshake()
+            return sock.do_handshake()
         except ssl.SSLWantReadError:
             loop.add_reader(sock, ready.set)
         except ssl.SSLWantWriteError:
             loop.add_writer(sock, ready.set)
-        else:
-            return longest
-        began = now()
         try:
             await ready.wait()
         finally:
             ready.clear()
             loop.remove_reader(sock)
             loop.remove_writer(sock)
-        longest = max(longest, now() - began)

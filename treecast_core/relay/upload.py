@@ -15,6 +15,7 @@ from treecast_core.relay import chunks
 from treecast_core.relay.cache import Key, PieceCache
 from treecast_core.relay.frames import Chunk, Decline, Frame, Hashes, Heartbeat, Padding, Subscribe, pack
 from treecast_core.relay.link import Link
+from treecast_core.relay.meter import RAMP_ROUND_TRIPS
 from treecast_core.relay.patience import HEARTBEAT_SECONDS
 from treecast_core.relay.share import Piece, Share
 from treecast_core.system.daemon import now
@@ -164,7 +165,10 @@ class Upload:
         for link in links:
             outlet = self._outlets.setdefault(link, Outlet(link))
             link.pace(None)
-            outlet.padding_left, outlet.padding_until = PROBE_BYTES, now() + PROBE_SECONDS
+            outlet.padding_left, outlet.padding_until = (
+                PROBE_BYTES,
+                now() + PROBE_SECONDS + RAMP_ROUND_TRIPS * link.round_trip,
+            )
             self._enqueue(outlet)
         self._take_turns()
 
