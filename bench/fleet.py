@@ -12,7 +12,7 @@ from pathlib import Path
 
 import psutil
 
-from bench.net import Net, stop
+from bench.net import Link, Net, stop
 from coordinator import Coordinator, TreecastError
 from edge_agent import Models
 from treecast_core.relay.chunks import file_sha256
@@ -121,3 +121,20 @@ def running(net: Net, enrol=lambda host: (), settings=lambda host: ""):
         finally:
             for process in fleet.processes.values():
                 stop(process)
+
+
+@contextmanager
+def light_fleet(count):
+    """A coordinator, and the process that holds its light clients, all on loopback."""
+    with Net([Link(10)]) as net, tempfile.TemporaryDirectory(prefix="treecast-bench-") as home:
+        fleet = Fleet(net, Path(home))
+        fleet.ids = {number: f"d{number:05}" for number in range(1, count + 1)}
+        fleet.cli("init", "--host", "127.0.0.1")
+        fleet.cli("enroll", "--out", home, *fleet.ids.values())
+        fleet.start(0)
+        words = sys.executable, "-m", "bench.lights", *fleet.ids.values()
+        lights = net.spawn(0, *words, cwd=home, env={"PYTHONPATH": str(Path.cwd())}, stdout=subprocess.PIPE)
+        fleet.wait_online(poll_seconds=1)
+        time.sleep(5)
+        yield fleet, lights
+        stop(fleet.processes[0])

@@ -1,18 +1,14 @@
 """Large fleets, each also at a tenth of the size."""
 
 import json
-import subprocess
-import sys
-import tempfile
 import time
-from pathlib import Path
 
 import psutil
 
 from bench import model
 from bench.cases.broadcast import OF_BOUND
-from bench.fleet import Fleet, running
-from bench.net import Link, Net, bound, stop, uniform
+from bench.fleet import light_fleet, running
+from bench.net import Net, bound, stop, uniform
 from bench.results import Figure, case
 from coordinator.planning import planner
 from coordinator.planning.model import Job, Network, Node
@@ -60,14 +56,7 @@ def planning():
 
 
 def _light_fleet(count):
-    with Net([Link(10)]) as net, tempfile.TemporaryDirectory() as home:
-        fleet = Fleet(net, Path(home))
-        fleet.ids = {number: f"d{number:05}" for number in range(1, count + 1)}
-        fleet.cli("init", "--host", "127.0.0.1")
-        fleet.cli("enroll", "--out", home, *fleet.ids.values())
-        fleet.start(0)
-        words = sys.executable, "-m", "bench.lights", *fleet.ids.values()
-        lights = net.spawn(0, *words, cwd=home, env={"PYTHONPATH": str(Path.cwd())}, stdout=subprocess.PIPE)
+    with light_fleet(count) as (fleet, lights):
 
         def until_all_known():
             began = time.monotonic()
@@ -75,8 +64,6 @@ def _light_fleet(count):
             fleet.wait_online(poll_seconds=1)
             return time.monotonic() - began
 
-        until_all_known()
-        time.sleep(5)
         file, began = fleet.random_file(50e6), time.time()
         fleet.cli("publish", file, "--no-wait")
         found = {"configs": float(lights.stdout.readline()) - began}
