@@ -60,7 +60,10 @@ def _on_a_device(fleet):
     token = fleet.cli("token").strip()
     yield "`treecast-agent join`", _ms(lambda: agent("join", token, folder=fleet.home / "joined"), repeats=1)
     yield "`Models.latest`", _ms(Models(fleet.home / fleet.ids[1]).latest)
-    yield "`init`", _ms(fleet.net.run, 0, BIN / "treecast", "init", "--dir", fleet.home / "new", "--host", "a", repeats=1)
+    yield (
+        "`init`",
+        _ms(fleet.net.run, 0, BIN / "treecast", "init", "--dir", fleet.home / "new", "--host", "a", repeats=1),
+    )
     yield "`demo`", _ms(fleet.net.run, 0, BIN / "treecast", "demo", repeats=1)
     yield "Python's own start", _ms(fleet.net.run, 0, sys.executable, "-c", "")
 

@@ -4,7 +4,7 @@ import math
 from collections import Counter
 from dataclasses import dataclass
 
-from coordinator.planning.model import Job, Network, Node, Plan, same_site
+from coordinator.planning.model import Job, Network, Node, Plan, depths_in, same_site
 from coordinator.planning.shape import transfer_seconds
 from treecast_core.protocol.names import ROOT
 
@@ -19,23 +19,17 @@ class Forecast:
 
 def forecast(network: Network, job: Job, plan: Plan) -> Forecast:
     nodes = {node.id: node for node in (Node(ROOT, network.root_up, holds=True), *network.nodes)}
-    load: Counter[tuple[str, bool]] = Counter()
-    stripes, deepest = len(plan.trees), 0
-    for tree in plan.trees:
-        depths: dict[str, int] = {}
-        for child, parent in tree.items():
-            if not nodes[child].holds:
-                load[parent, same_site(nodes[parent], nodes[child])] += 1
-                depths[child] = depths.get(parent, 0) + 1
-        deepest = max([deepest, *depths.values()])
+    edges = [(nodes[parent], nodes[child]) for tree in plan.trees for child, parent in tree.items()]
+    load = Counter((parent.id, same_site(parent, child)) for parent, child in edges if not child.holds)
     if not load:
         return Forecast(0, 0, "nothing: every device has the file or is away", 0)
+    stripes, deepest = len(plan.trees), max(max(depths_in(tree, nodes).values()) for tree in plan.trees)
     # For each link: the pace of the whole file that it allows, its own rate, its owner and its kind.
     links = []
-    for (sender, inside), edges in load.items():
+    for (sender, inside), count in load.items():
         node = nodes[sender]
         rate = max(1, node.lan_up if inside else node.up)
-        links.append((rate * stripes / edges, rate, sender, "LAN link" if inside else "uplink"))
+        links.append((rate * stripes / count, rate, sender, "LAN link" if inside else "uplink"))
         links.append((math.inf if node.holds else node.down, node.down, sender, "downlink"))
     leaves = [(node.down, node.down, node.id, "downlink") for node in network.nodes if not node.holds]
     relay_pace, (pace, rate, owner, kind) = min(links)[0], min(links + leaves)

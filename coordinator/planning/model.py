@@ -1,9 +1,9 @@
 """What the planner knows and what it returns. Rates are bytes a second."""
 
 import math
-from collections.abc import Set
+from collections.abc import Mapping, Set
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, Protocol
 
 import msgspec
 
@@ -52,8 +52,22 @@ def can_link(parent: Node, child: Node) -> bool:
     return parent.reachable or child.reachable or same_site(parent, child)
 
 
-def same_site(one: Node, other: Node) -> bool:
-    return one.site != "" and one.site == other.site
+class Located(Protocol):
+    @property
+    def site(self) -> str: ...
+
+
+def same_site(one: Located | None, other: Located | None) -> bool:
+    """None stands for the root, which is in no site."""
+    return one is not None and other is not None and one.site != "" and one.site == other.site
+
+
+def depths_in(tree: Tree, nodes: Mapping[str, Node]) -> dict[str, int]:
+    """How far each device is from one that holds the file."""
+    depths: dict[str, int] = {}
+    for child, parent in tree.items():
+        depths[child] = 0 if nodes[child].holds else depths.get(parent, 0) + 1
+    return depths
 
 
 def children_of(tree: Tree) -> dict[str, list[str]]:

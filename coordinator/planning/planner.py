@@ -15,7 +15,8 @@ SLOW_DOWNLINK = 0.8
 LAN_MARGIN = 1.5
 WORTHWHILE_SHARE = 0.92
 WORTHWHILE_SECONDS = 0.4
-ROUTE_BYTES = 300  # New places cross the root's uplink too.
+NEW_LINK_ROUND_TRIPS = 7
+ROUTE_BYTES = 300
 
 
 def plan(network: Network, job: Job) -> Plan:
@@ -23,19 +24,25 @@ def plan(network: Network, job: Job) -> Plan:
 
 
 def replan(network: Network, job: Job, current: Plan) -> Plan:
-    """Changes as little as it can, unless a fresh plan is clearly faster."""
-    fresh = plan(network, job)
-    if job.topology == "binary":
-        mended = current if _still_fits(network, current) else fresh
-    else:
-        mended = _striped(network, job, current)
-    price = (
-        WORTHWHILE_SECONDS
-        + 7 * network.round_trip
-        + len(network.nodes) * (1 + len(fresh.trees)) * ROUTE_BYTES / network.root_up
-    )
-    worthwhile = WORTHWHILE_SHARE * forecast(network, job, mended).relay_seconds - price
-    return fresh if forecast(network, job, fresh).relay_seconds < worthwhile else mended
+    """Keeps the plan, mends it or starts afresh. Each step must be clearly faster than the one before."""
+    choices = [current] if _still_fits(network, current) else []
+    if job.topology == "striped":
+        choices.append(_striped(network, job, current))
+    best, *others = *choices, plan(network, job)
+    best_seconds = forecast(network, job, best).relay_seconds
+    for other in others:
+        seconds = forecast(network, job, other).relay_seconds
+        if seconds < WORTHWHILE_SHARE * best_seconds - _price(network, current, other):
+            best, best_seconds = other, seconds
+    return best
+
+
+def _price(network: Network, current: Plan, new: Plan) -> float:
+    """The seconds that a change costs: places cross the root's uplink, and new links start slowly."""
+    kept = sum(len(old.items() & tree.items()) for old, tree in zip(current.trees, new.trees, strict=False))
+    moved = len(network.nodes) * len(new.trees) - kept
+    sending = (min(moved, len(network.nodes)) + moved) * ROUTE_BYTES / network.root_up
+    return WORTHWHILE_SECONDS + NEW_LINK_ROUND_TRIPS * network.round_trip + sending
 
 
 def _striped(network: Network, job: Job, current: Plan | None) -> Plan:
@@ -111,7 +118,10 @@ def _obstacle(network: Network, parent: Node, child: Node) -> str:
 
 
 def _still_fits(network: Network, current: Plan) -> bool:
-    nodes, tree = {node.id: node for node in network.nodes}, current.trees[0]
-    return nodes.keys() == tree.keys() and not any(
-        parent != ROOT and _obstacle(network, nodes[parent], nodes[child]) for child, parent in tree.items()
+    """Whether it covers just the devices that are there, by edges that may all be used."""
+    nodes = {node.id: node for node in network.nodes}
+    return nodes.keys() == current.trees[0].keys() and not any(
+        parent != ROOT and not nodes[child].holds and _obstacle(network, nodes[parent], nodes[child])
+        for tree in current.trees
+        for child, parent in tree.items()
     )

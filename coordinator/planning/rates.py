@@ -21,8 +21,9 @@ COLLAPSE, SURGE = 0.2, 1.6  # One sample beyond these is no noise.
 SLUMP = 0.65  # Nor are two in a row below this.
 BEHIND, FAR_BEHIND = 0.8, 0.3
 ENOUGH_STRIKES = 4
-FULL_SHARE = 0.3  # A full uplink holds back many of its flows, not just one.
+FULL_SHARE = 0.3  # A full uplink holds back much of what it carries, not just one thin flow.
 MIN_RATE = 1000
+STRAGGLER_SECONDS = 1.4
 FAIR_SECONDS, FAIR_BYTES = 0.3, 128 << 10  # A few frames more or less must not matter.
 AMPLE_BYTES = 1 << 20  # On a fast link this much will do, however short.
 
@@ -80,11 +81,13 @@ class Downlink(msgspec.Struct, array_like=True):
         if self.rate and intake > self.rate:
             self.rate = intake if intake * SAME < self.rate else None
 
-    def judge(self, intake: int, share: float) -> bool:
-        """`share` compares its flow from one parent with its siblings'. Returns whether the downlink may be why."""
+    def judge(self, intake: int, share: float) -> None:
+        """`share` compares its flow from one parent with its siblings'."""
         self.strikes = 0 if share > BEHIND else self.strikes + (2 if share < FAR_BEHIND else 1)
         if self.strikes >= ENOUGH_STRIKES:
             self.rate, self.strikes = max(MIN_RATE, intake), 0
+
+    def may_be_full(self, intake: int) -> bool:
         return self.strikes > 0 or (self.rate is not None and intake >= BEHIND * self.rate)
 
 
@@ -96,6 +99,14 @@ class Sighting:
     intake: int  # From all of its senders together.
     all_limited: bool
     downlink: Downlink
+
+    def compare(self, sibling_rate: int) -> None:
+        if self.flow.limited and self.all_limited:
+            self.downlink.judge(self.intake, self.flow.rate / max(1, sibling_rate))
+
+    @property
+    def blames_sender(self) -> bool:
+        return self.flow.limited and not self.downlink.may_be_full(self.intake)
 
 
 @dataclass(frozen=True)
@@ -114,43 +125,46 @@ class Tally:
         self.audience = audience
         self._sightings: dict[str, Sighting] = {}
         self._covered: set[str] = set()
+        self._typical_rate = 0
 
     def add(self, receiver: str, sighting: Sighting, known_rate: int | None) -> Total | None:
         flow = sighting.flow
         if (earlier := self._sightings.get(receiver)) and not flow.probe:
-            longer = max(flow, earlier.flow, key=lambda each: each.microseconds)
-            size, microseconds = flow.size + earlier.flow.size, flow.microseconds + earlier.flow.microseconds
-            flow = Flow(flow.sender, size, microseconds, longer.limited, earlier.flow.probe)
+            flow = _joined(earlier.flow, flow)
         self._sightings[receiver] = replace(sighting, flow=flow)
         if flow.microseconds >= FAIR_SECONDS * 1e6 or flow.size >= AMPLE_BYTES:
             self._covered.add(receiver)
         if not self.audience <= self._covered:
+            if self._typical_rate and flow.microseconds > STRAGGLER_SECONDS * 1e6:  # Its siblings have finished.
+                sighting.compare(self._typical_rate)
             return None
         batch = [self._sightings[name] for name in self._covered]
         rates = [each.flow.rate for each in batch]
         seconds = statistics.median(each.flow.microseconds for each in batch) / 1e6
         if max(sum(rates), known_rate or 0) * seconds < FAIR_BYTES:
             return None
-        self._sightings, self._covered = {}, set()
-        typical = max(1, statistics.median_high(rates))
-        held_back = sum(
-            each.flow.limited and not (each.all_limited and each.downlink.judge(each.intake, each.flow.rate / typical))
-            for each in batch
-        )
-        rate, size = sum(rates), sum(each.flow.size for each in batch)
-        probe = any(each.flow.probe for each in batch)
-        if probe:
-            # Its flows begin together and end apart. The last ones have the link to themselves, so the sum is too
-            # high; or they are waiting to resend, so all bytes over the longest time is too low.
-            longest = max(each.flow.microseconds for each in batch)
-            rate = int(math.sqrt(rate * size * 1e6 / longest))
-        return Total(
-            rate,
-            size,
-            held_back > FULL_SHARE * len(batch),
-            probe,
-            statistics.median_high(each.intake for each in batch),
-        )
+        self._sightings, self._covered, self._typical_rate = {}, set(), statistics.median_high(rates)
+        for each in batch:
+            each.compare(self._typical_rate)
+        return _total(batch)
+
+
+def _joined(earlier: Flow, later: Flow) -> Flow:
+    longer = max(later, earlier, key=lambda each: each.microseconds)
+    size, microseconds = earlier.size + later.size, earlier.microseconds + later.microseconds
+    return Flow(later.sender, size, microseconds, longer.limited, earlier.probe)
+
+
+def _total(batch: list[Sighting]) -> Total:
+    flows = [each.flow for each in batch]
+    rate, size = sum(flow.rate for flow in flows), sum(flow.size for flow in flows)
+    held_back = sum(each.flow.rate + MIN_RATE for each in batch if each.blames_sender)
+    full = held_back > FULL_SHARE * (rate + len(batch) * MIN_RATE)
+    if probe := any(flow.probe for flow in flows):
+        # Its flows begin together and end apart. The last ones have the link to themselves, so the sum is too
+        # high; or they are waiting to resend, so all bytes over the longest time is too low.
+        rate = int(math.sqrt(rate * size * 1e6 / max(flow.microseconds for flow in flows)))
+    return Total(rate, size, full, probe, statistics.median_high(each.intake for each in batch))
 
 
 def classes(rates: Iterable[float], *, rough: bool = False) -> dict[float, float]:

@@ -17,6 +17,7 @@ SLOWDOWNS = (1, 2 / 3, 1 / 2, 1 / 4, 1 / 8)  # Slower stripes allow wider, shall
 COST_PER_STRIPE, CROWDED_RATE, MAX_CROWDING = 0.01, 90_000, 0.2
 STAR_MARGIN = 0.85  # Downlinks that nobody has measured may eat a smaller gain than this.
 HOP_SECONDS = 0.02
+LINK_SECONDS = 0.02  # Each stripe costs every device a handshake.
 MAX_EDGES = 250_000
 MIN_CHUNKS_PER_STRIPE = 4
 
@@ -33,7 +34,11 @@ def transfer_seconds(job: Job, stripes: int, unit: float, depth: int, round_trip
     rate = stripes * unit
     crowding = min(MAX_CROWDING, (CROWDED_RATE / rate) ** 2) * max(0, stripes - 2)
     flow = job.size / rate * (1 + COST_PER_STRIPE * (stripes - 1) + crowding)
-    return flow + max(0, depth - 1) * (min(job.chunk_size, job.size) / unit + HOP_SECONDS + round_trip / 2)
+    return (
+        flow
+        + (stripes - 1) * LINK_SECONDS
+        + max(0, depth - 1) * (min(job.chunk_size, job.size) / unit + HOP_SECONDS + round_trip / 2)
+    )
 
 
 @dataclass(frozen=True)

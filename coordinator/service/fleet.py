@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Sequence, Set
 
 from coordinator.admin.enrolment import unknown_device
 from coordinator.control import Publish
-from coordinator.planning.model import Network, Node
+from coordinator.planning.model import Network, Node, same_site
 from coordinator.planning.rates import FAIR_BYTES, Downlink, Gauge, Sighting, Tally, Total, classes
 from coordinator.records import Enrolment, Facts, Totals
 from coordinator.service.device import Device
@@ -104,11 +104,10 @@ class Fleet:
     def learn(self, receiver: str, flows: Sequence[Flow], audience: Audience) -> bool:
         """Takes in what a device or the root saw. Returns whether a rate has moved."""
         device, moved = self.devices.get(receiver), False
-        downlink, site = (device.facts.down, device.site) if device else (Downlink(), "")
+        downlink = device.facts.down if device else Downlink()
+        known_down = downlink.rate
         known = [flow for flow in flows if flow.sender == ROOT or flow.sender in self.devices]
-        inside = {
-            flow.sender: bool(site) and flow.sender != ROOT and self.devices[flow.sender].site == site for flow in known
-        }
+        inside = {flow.sender: same_site(device, self.devices.get(flow.sender)) for flow in known}
         outer = [flow for flow in known if not inside[flow.sender]]
         intake, all_limited = sum(flow.rate for flow in outer), all(flow.limited for flow in outer)
         if outer:
@@ -122,7 +121,7 @@ class Fleet:
                 moved |= self._count(
                     receiver, Sighting(flow, intake, all_limited, Downlink() if lan else downlink), listeners, lan
                 )
-        return moved
+        return moved or (downlink.rate is None) != (known_down is None)
 
     def _count(self, receiver: str, sighting: Sighting, listeners: Set[str], lan: bool) -> bool:
         name, gauge = sighting.flow.sender, self.totals.root_up

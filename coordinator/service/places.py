@@ -2,7 +2,7 @@
 
 import math
 
-from coordinator.planning.model import Network, Node, can_link, children_of, same_site
+from coordinator.planning.model import Network, Node, children_of, depths_in, same_site
 from coordinator.planning.rates import Gauge
 from coordinator.service.device import Device
 from coordinator.service.round import Round
@@ -29,12 +29,7 @@ class Placer:
         self._plan = live.record.plan
         self._nodes = {node.id: node for node in network.nodes}
         self._children = [children_of(tree) for tree in self._plan.trees]
-        self._depths: list[dict[str, int]] = []
-        for tree in self._plan.trees:
-            depths: dict[str, int] = {}
-            self._depths.append(depths)
-            for child, parent in tree.items():
-                depths[child] = 0 if self._nodes[child].holds else depths.get(parent, 0) + 1
+        self._depths = [depths_in(tree, self._nodes) for tree in self._plan.trees]
         receivers = sum(not node.holds for node in network.nodes)
         self.report_seconds = max(
             MIN_REPORT_SECONDS, receivers / REPORTS_PER_SECOND, receivers * REPORT_COST_BYTES / network.root_up
@@ -96,7 +91,7 @@ class Placer:
         if device.enrolment.metered or size < MIN_PROBED_BYTES:
             return False
         toward = self._nodes.get((children or [routes[0].parents[0].id])[0])
-        gauge: Gauge = device.facts.lan_up if toward and same_site(toward, self._nodes[device.id]) else device.facts.up
+        gauge: Gauge = device.facts.lan_up if same_site(toward, self._nodes[device.id]) else device.facts.up
         if gauge.checked_round is None:
             return True
         age, slowed = self._round.number - gauge.checked_round, (gauge.rate or 0) < SLOWED * gauge.peak
@@ -106,7 +101,7 @@ class Placer:
 def _may_feed(elder: Node, child: Node) -> bool:
     if same_site(elder, child):
         return elder.lan_up > 0
-    return elder.up > 0 and elder.reachable and can_link(elder, child)
+    return elder.up > 0 and elder.reachable
 
 
 def must_send(old: Place | None, new: Place, *, holds: bool) -> bool:

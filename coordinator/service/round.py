@@ -6,7 +6,7 @@ from hashlib import sha256
 
 from coordinator.control import Standing
 from coordinator.planning.alignment import Option
-from coordinator.planning.model import Job, Plan, Topology, children_of
+from coordinator.planning.model import Job, Plan, Topology, children_of, same_site
 from coordinator.records import Outcome, RoundRecord
 from coordinator.service.device import Device
 from treecast_core.protocol.messages import Place, Status
@@ -131,17 +131,15 @@ class Round:
         for tree in plan.trees:
             for parent, children in children_of(tree).items():
                 for child in receiving.intersection(children):
-                    self.audiences.setdefault((parent, self._share_a_site(parent, child)), set()).add(child)
+                    self.audiences.setdefault(
+                        (parent, same_site(self.members.get(parent), self.members[child])), set()
+                    ).add(child)
         senders = {sender for sender, _ in self.audiences}
         for leaf, parent in plan.trees[0].items():
             if leaf not in senders:
-                self.audiences[leaf, self._share_a_site(parent, leaf)] = {parent}
+                self.audiences[leaf, same_site(self.members.get(parent), self.members.get(leaf))] = {parent}
         for key, audience in self.audiences.items() if before else ():
             if audience == before.get(key):
                 self.audiences[key] = before[key]  # The same object, so that its tally goes on.
-            elif not audience <= before.get(key, set()):
+            else:
                 self._steady_from[key[0]] = now + self.report_seconds + SETTLING_SECONDS
-
-    def _share_a_site(self, one: str, other: str) -> bool:
-        sites = [self.members[name].site if name in self.members else "" for name in (one, other)]
-        return sites[0] != "" and sites[0] == sites[1]
