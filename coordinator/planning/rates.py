@@ -116,6 +116,7 @@ class Total:
     full: bool
     probe: bool = False
     intake: int = 0  # What a typical receiver took from all of its senders.
+    receivers: int = 0
 
 
 class Tally:
@@ -164,7 +165,7 @@ def _total(batch: list[Sighting]) -> Total:
         # Its flows begin together and end apart. The last ones have the link to themselves, so the sum is too
         # high; or they are waiting to resend, so all bytes over the longest time is too low.
         rate = int(math.sqrt(rate * size * 1e6 / max(flow.microseconds for flow in flows)))
-    return Total(rate, size, full, probe, statistics.median_high(each.intake for each in batch))
+    return Total(rate, size, full, probe, statistics.median_high(each.intake for each in batch), len(batch))
 
 
 def classes(rates: Iterable[float], *, rough: bool = False) -> dict[float, float]:

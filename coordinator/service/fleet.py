@@ -139,8 +139,9 @@ class Fleet:
     def note_root(self, total: Total) -> bool:
         """A few children cannot tell the root's uplink from their own downlinks. If more of them together get
         more, it was their downlinks."""
-        if self._root_was_full and total.rate > GROWTH * self._root_was_full.rate:
-            self.totals.typical_down, self._root_was_full = Downlink(self._root_was_full.intake), None
+        few = self._root_was_full
+        if few and total.rate > GROWTH * few.rate and total.receivers > GROWTH * few.receivers:
+            self.totals.typical_down, self._root_was_full = Downlink(few.intake), None
         if total.full:
             self._root_was_full = total
         return self.totals.root_up.note(total, GUESSED_UP, self.totals.last_round)

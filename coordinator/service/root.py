@@ -85,7 +85,7 @@ class Root(Relay):
         """Children of an ample root finish their stripes too soon to report on it, and its own count is trustworthy."""
         fleet, rounds = self._service.fleet, self._service.rounds
         if (known := fleet.totals.root_up.rate) and surely_sent / seconds > SURGE * known:
-            fleet.note_root(Total(int(surely_sent / seconds), surely_sent, full=False))
+            fleet.note_root(Total(int(surely_sent / seconds), surely_sent, full=False, receivers=len(self._links)))
             for live in rounds.live.values():
                 rounds.unsettle(live, "the coordinator's uplink has more to give")
 

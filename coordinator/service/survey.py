@@ -138,8 +138,8 @@ class Survey:
                 return
             if sum(rates) < GROWTH * sum(before) or not rates:
                 break
-            total = Total(sum(rates), int(sum(rates) * PROBE_SECONDS), True, True, statistics.median_high(rates))
-            self._service.fleet.note_root(total)
+            size, intake = int(sum(rates) * PROBE_SECONDS), statistics.median_high(rates)
+            self._service.fleet.note_root(Total(sum(rates), size, True, True, intake, len(rates)))
             if max(before := rates) < SLOWEST_LIKELY_DOWNLINK:
                 break
         totals.surveyed_devices = len(devices)

@@ -129,3 +129,32 @@ def test_slow_start_is_not_taken_for_a_slow_link(round_trip):
 
     assert (whole.rate, whole.limited) == (pytest.approx(1e6, rel=0.05), True)
     assert not cut_short.limited
+
+
+def test_only_more_children_getting_more_shows_that_downlinks_were_the_limit():
+    def typical_down_after(receivers):
+        fleet = fleet_of([])
+        fleet.note_root(Total(800_000, 10**6, True, intake=400_000, receivers=2))
+        fleet.note_root(Total(3_200_000, 10**6, True, intake=400_000, receivers=receivers))
+        return fleet.totals.typical_down.rate
+
+    assert (typical_down_after(2), typical_down_after(8)) == (None, 400_000)
+
+
+def test_a_child_that_goes_on_slowly_after_its_siblings_have_finished_has_a_slow_downlink():
+    tally, slow = Tally({"fast", "slow"}), Downlink()
+    tally.add("fast", Sighting(Flow("p", 500_000, 500_000, False), 10**6, False, Downlink()), None)
+    for _ in range(5):
+        tally.add("slow", Sighting(Flow("p", 50_000, 500_000, True), 200_000, True, slow), None)
+
+    assert slow.rate == 200_000
+
+
+def test_a_short_pause_between_rounds_does_not_count_as_sending_time():
+    meter = Meter(0)
+    for start in (0, 1.5):
+        meter.restart()
+        for step in range(100):
+            meter.arrived(10_000, start + step / 100, True, now=start + step / 100)
+
+    assert meter.take("a", now=2.5).rate == pytest.approx(10**6, rel=0.02)

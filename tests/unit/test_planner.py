@@ -137,3 +137,12 @@ def test_binary_says_when_nat_makes_an_edge_impossible():
     made = plan(equal(4, reachable=False), Job(1e6, 8192, "binary"))
 
     assert made.notes[0] == "d0 cannot feed d2 (both are behind NAT), so coordinator does"
+
+
+def test_a_slower_relay_changes_the_plan_only_while_enough_of_the_file_is_left():
+    network = equal(32)
+    before = plan(network, JOB)
+    network.nodes[0] = replace(network.nodes[0], up=5 * MBIT)
+
+    assert replan(network, Job(200e3, 16384), before) is before
+    assert replan(network, JOB, before) is not before

@@ -124,6 +124,7 @@ class Download:
         if not self._expects(feed) or now() < self._resting.get(feed.peer.id, 0):
             return
         if link := self._relay.link_to(feed.peer.id):
+            link.meter.restart()
             self._ask(feed, link, again=True)
         elif now() >= feed.dial_at:
             self._relay.dial(feed.peer.id, self._sink.root_addresses() if feed.peer.id == ROOT else feed.peer.addresses)

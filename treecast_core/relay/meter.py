@@ -21,6 +21,11 @@ class Meter:
         self._last_arrival = self._last_sent = self._quiet_since = self._probed_at = -math.inf
         self._clear()
 
+    def restart(self) -> None:
+        """What comes next is a new flow, however short the pause before it."""
+        self._last_arrival = -math.inf
+        self._clear()
+
     def _clear(self) -> None:
         self._bytes = 0
         self._seconds = self._sending_seconds = self._backlog_seconds = 0.0
@@ -44,7 +49,8 @@ class Meter:
 
     def padding_arrived(self, size: int, sent: float, backlog: bool, now: float) -> None:
         if not self._is_probing(now):
-            self._last_arrival, self._probed_at = -math.inf, now
+            self.restart()
+            self._probed_at = now
         self.arrived(size, sent, backlog, now)
 
     def end_probe(self, sender: str) -> Flow | None:
