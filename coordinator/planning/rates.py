@@ -101,7 +101,7 @@ class Sighting:
     downlink: Downlink
 
     def compare(self, sibling_rate: int) -> None:
-        if self.flow.limited and self.all_limited:
+        if self.flow.limited and self.all_limited and self.intake:  # To get nothing at all is an outage.
             self.downlink.judge(self.intake, self.flow.rate / max(1, sibling_rate))
 
     @property

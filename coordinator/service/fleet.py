@@ -138,9 +138,9 @@ class Fleet:
 
     def note_root(self, total: Total) -> bool:
         """A few children cannot tell the root's uplink from their own downlinks. If more of them together get
-        more, it was their downlinks."""
-        few = self._root_was_full
-        if few and total.rate > GROWTH * few.rate and total.receivers > GROWTH * few.receivers:
+        more than ever before, it was their downlinks."""
+        few, best = self._root_was_full, self.totals.root_up.peak
+        if few and total.rate > GROWTH * max(few.rate, best) and total.receivers > GROWTH * few.receivers:
             self.totals.typical_down, self._root_was_full = Downlink(few.intake), None
         if total.full:
             self._root_was_full = total

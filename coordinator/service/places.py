@@ -8,6 +8,7 @@ from coordinator.service.device import Device
 from coordinator.service.round import Round
 from treecast_core.protocol.messages import MAX_CHILDREN, Coding, Peer, Place, Route
 from treecast_core.protocol.names import ROOT
+from treecast_core.relay.upload import PACED_BELOW, PACING_FACTOR
 
 CODER_MARGIN = 1.5
 BASES_PER_PLACE = 2
@@ -114,4 +115,7 @@ def must_send(old: Place | None, new: Place, *, holds: bool) -> bool:
             routes = [(route.parents[0], route.children) for route in place.routes], place.codings, place.reachable
         return routes, place.certificate, place.site, place.metered, place.cancelled
 
-    return old is None or essence(old) != essence(new) or (not holds and new.rate * RATE_DROP < old.rate)
+    if old is None or essence(old) != essence(new):
+        return True
+    is_held_back = new.rate > PACING_FACTOR * old.rate and 0 < old.rate < PACED_BELOW  # Its parents pace it.
+    return not holds and (is_held_back or new.rate * RATE_DROP < old.rate)
