@@ -18,10 +18,10 @@ from treecast_core.protocol.names import ROOT
 from treecast_core.relay.frames import Checkup, Diagnosis, FrameReader, pack
 from treecast_core.system.bundle import device_credentials
 from treecast_core.system.files import AGENT, sole_owner
-from treecast_core.system.sockets import listen, show
+from treecast_core.system.sockets import least_round_trip, listen, show
 
 CONNECT_SECONDS = 5
-REFUSAL_SECONDS = 0.5
+REFUSAL_SECONDS = 0.2
 
 
 @dataclass(frozen=True)
@@ -105,7 +105,7 @@ def _try(
 
 def _greet(sock: ssl.SSLSocket) -> tuple[bool, str]:
     """TLS 1.3 shows a refusal only at the first read. Going on to MQTT would throw the running agent out."""
-    sock.settimeout(REFUSAL_SECONDS)
+    sock.settimeout(REFUSAL_SECONDS + 2 * least_round_trip(sock))
     try:
         sock.recv(1)
     except TimeoutError:

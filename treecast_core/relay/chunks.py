@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from hashlib import file_digest, sha256
 from pathlib import Path
@@ -27,12 +28,16 @@ class Digests:
 
 
 def digest(source: BinaryIO, chunk_size: int, copy: Callable[[bytes], object] | None = None) -> Digests:
+    """Every byte is hashed twice, so a second core takes one of the two."""
     whole, chunks = sha256(), bytearray()
-    while chunk := source.read(chunk_size):
-        whole.update(chunk)
-        chunks += sha256(chunk).digest()
-        if copy:
-            copy(chunk)
+    with ThreadPoolExecutor(1) as other_core:
+        while block := source.read(MAX_CHUNK_BYTES // chunk_size * chunk_size):
+            hashing, view = other_core.submit(whole.update, block), memoryview(block)
+            for start in range(0, len(block), chunk_size):
+                chunks += sha256(view[start : start + chunk_size]).digest()
+            if copy:
+                copy(block)
+            hashing.result()
     return Digests(whole.digest(), bytes(chunks))
 
 

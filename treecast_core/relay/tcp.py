@@ -7,7 +7,6 @@ must see at once which child can take a chunk, so it drives the TLS socket itsel
 import asyncio
 import socket
 import ssl
-import struct
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
@@ -22,7 +21,6 @@ from treecast_core.system.tls import RELAY_PROTOCOL, Credentials, fingerprint
 HANDSHAKE_SECONDS = 10
 UNSENT_BYTES = 16 << 10  # The kernel may hold this much that it has not sent; the rest waits with us.
 SO_MAX_PACING_RATE = 47
-TCP_INFO = struct.Struct("148xI")  # Linux's tcp_info, as far as tcpi_min_rtt.
 READS_PER_TURN = 32
 MAX_QUEUED_FRAMES = 256
 TLS_RECORD_BYTES = 16 << 10
@@ -33,7 +31,7 @@ class TlsLink(Link):
         details: Any = sock.getpeercert()
         name = dict(pair for part in details["subject"] for pair in part)["commonName"]
         certificate = fingerprint(sock.getpeercert(binary_form=True) or b"")
-        super().__init__(events, name, certificate, _least_round_trip(sock), dialled=dialled)
+        super().__init__(events, name, certificate, sockets.least_round_trip(sock), dialled=dialled)
         host, port = sock.getpeername()[:2]
         self.remote = (str(sockets.parse_ip(host)), port)
         self._socket, self._fd, self._loop = sock, sock.fileno(), asyncio.get_running_loop()
@@ -167,11 +165,6 @@ class TlsNetwork:
         link.set_reading(True)
         events.on_open(link)
         return link
-
-
-def _least_round_trip(sock: socket.socket) -> float:
-    (microseconds,) = TCP_INFO.unpack(sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, TCP_INFO.size))
-    return float(microseconds) / 1e6
 
 
 async def _shake_hands(sock: ssl.SSLSocket) -> None:

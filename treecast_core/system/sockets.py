@@ -3,11 +3,13 @@
 import asyncio
 import ipaddress
 import socket
+import struct
 
 from treecast_core.errors import Untrusted, UsageError, reason
 from treecast_core.protocol.messages import Address
 
 NEXT_ADDRESS_SECONDS = 0.25
+TCP_INFO = struct.Struct("68xI76xI")  # The smoothed and the least round trip in Linux's tcp_info, in microseconds.
 
 
 def listen(port: int, setting: str) -> socket.socket:
@@ -99,6 +101,11 @@ async def _connect(address: Address, delay: float, loopback: bool) -> socket.soc
             else:
                 return sock
     raise failure
+
+
+def least_round_trip(sock: socket.socket) -> float:
+    known: tuple[int, int] = TCP_INFO.unpack(sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, TCP_INFO.size))
+    return min(known) / 1e6
 
 
 def show(address: Address) -> str:
