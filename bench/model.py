@@ -6,7 +6,7 @@ from bench.net import GOODPUT
 from coordinator.planning import planner
 from coordinator.planning.model import Job, Network, Node
 from treecast_core.protocol.names import ROOT
-from treecast_core.relay.chunks import HASH_BYTES, choose_chunk_size
+from treecast_core.relay.content.chunks import HASH_BYTES, choose_chunk_size
 
 START_SECONDS = 0.15  # The command's start, the snapshot and the last report.
 HASHING_RATE = 400e6

@@ -1,16 +1,17 @@
 """Reads what has happened from the registry. It works whether or not `serve` runs."""
 
 import math
-from contextlib import closing
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 from coordinator import control, settings
+from coordinator.fleet.fleet import Fleet
+from coordinator.fleet.views import address_of, fleet_view
 from coordinator.planning.model import Tree
 from coordinator.records import ErrorRecord, Outcome, RoundRecord
 from coordinator.registry import Registry
-from coordinator.service.fleet import Fleet
-from coordinator.service.views import address_of, fleet_view
 from treecast_core.protocol.names import ROOT
 from treecast_core.system.sockets import show
 
@@ -29,15 +30,16 @@ class PastRound:
         return [tree | {name: ROOT for name in self.outcomes if name not in tree} for tree in self.record.plan.trees]
 
 
-def _open(folder: Path) -> closing[Registry]:
-    settings.load(folder)
+@contextmanager
+def _open(folder: Path) -> Iterator[tuple[settings.CoordinatorSettings, Registry]]:
+    chosen = settings.load(folder)  # First, since it explains a wrong folder best.
     control.notify(folder, control.Flush())
-    return closing(Registry(folder))
+    with closing(Registry(folder)) as registry:
+        yield chosen, registry
 
 
 def past_round(folder: Path, number: int | None) -> PastRound:
-    chosen = settings.load(folder)
-    with _open(folder) as registry:
+    with _open(folder) as (chosen, registry):
         number = number or max(registry.round_numbers(), default=0)
         devices = Fleet(registry.devices(), registry.totals(), 0).devices
         addresses = {name: address_of(device) for name, device in devices.items()}
@@ -46,13 +48,13 @@ def past_round(folder: Path, number: int | None) -> PastRound:
 
 
 def errors(folder: Path, number: int | None) -> list[ErrorRecord]:
-    with _open(folder) as registry:
+    with _open(folder) as (_, registry):
         if not (found := registry.errors(number)) and number:
             registry.round(number)  # Refuses a round that never was.
         return found
 
 
 def last_known_fleet(folder: Path) -> control.FleetView:
-    with _open(folder) as registry:
+    with _open(folder) as (_, registry):
         note = "`treecast serve` is not running, so this is what was last known."
         return fleet_view(Fleet(registry.devices(), registry.totals(), 0), math.inf, [note])

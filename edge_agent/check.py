@@ -11,11 +11,11 @@ from pathlib import Path
 from cryptography import x509
 
 from edge_agent import settings
-from edge_agent.agent import Memory
-from edge_agent.models import Models
+from edge_agent.storage.models import Models
+from edge_agent.storage.state import Memory
 from treecast_core.errors import TreecastError, Untrusted, UsageError, printable, reason
 from treecast_core.protocol.names import ROOT
-from treecast_core.relay.frames import Checkup, Diagnosis, FrameReader, pack
+from treecast_core.relay.wire.frames import Checkup, Diagnosis, FrameReader, pack
 from treecast_core.system.bundle import device_credentials
 from treecast_core.system.files import AGENT, sole_owner
 from treecast_core.system.sockets import least_round_trip, listen, show

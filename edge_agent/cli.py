@@ -4,7 +4,7 @@ from pathlib import Path
 
 import click
 
-from edge_agent.models import Models
+from edge_agent.storage.models import Models
 from treecast_core.errors import TreecastError, UsageError
 from treecast_core.system.cli import Commands, Seconds, command_line, folder_option, say
 from treecast_core.system.files import AGENT
@@ -22,7 +22,7 @@ def main() -> None:
 @with_folder
 def run(folder: Path) -> None:
     """Run the agent."""
-    from edge_agent.service import serve
+    from edge_agent.service.main import serve
     from treecast_core.system import daemon
 
     daemon.run(lambda: serve(folder))
@@ -51,7 +51,8 @@ def join(folder: Path, token: str, device: str | None) -> None:
 @click.option("--token", help="For an image: leave this join token, and join on first boot.")
 def install(folder: Path, token: str | None) -> None:
     """Set up and start the systemd service. The folder moves to /var/lib/treecast-agent."""
-    from edge_agent import service, settings
+    from edge_agent import settings
+    from edge_agent.service import main as service
     from treecast_core.protocol.joining import Token
     from treecast_core.system import install as installer
     from treecast_core.system.bundle import SETTINGS_FILE

@@ -49,7 +49,7 @@ def status(folder: Path, everyone: bool, watch: bool, wants_json: bool) -> None:
 def show(folder: Path, number: int | None, wants_json: bool) -> None:
     """Show a round's config and trees."""
     from coordinator import history
-    from treecast_core.relay.chunks import hash_at
+    from treecast_core.relay.content.chunks import hash_at
 
     past = history.past_round(folder, number)
     config, signed = past.record.config, past.record.signed

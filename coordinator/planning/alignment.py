@@ -6,7 +6,7 @@ from collections import Counter
 import msgspec
 
 from treecast_core.protocol.messages import MAX_SHIFTS, Coding
-from treecast_core.relay import coding
+from treecast_core.relay.content import coding
 
 SAMPLE_BYTES = 4 << 10
 TRIAL_BYTES = 16 << 10

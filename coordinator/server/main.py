@@ -15,8 +15,8 @@ from coordinator.server.broker import Mosquitto
 from coordinator.service.service import Service
 from treecast_core.errors import TreecastError
 from treecast_core.protocol.mqtt import MqttBroker
-from treecast_core.relay.coding import measure_speed
-from treecast_core.relay.tcp import TlsNetwork
+from treecast_core.relay.content.coding import measure_speed
+from treecast_core.relay.wire.tcp import TlsNetwork
 from treecast_core.system import daemon, sockets
 from treecast_core.system.cli import command_line
 from treecast_core.system.files import COORDINATOR, sole_owner

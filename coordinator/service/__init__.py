@@ -1,1 +1,1 @@
-"""The coordinator's state and behaviour, on one asyncio loop. It opens no socket of its own."""
+"""The running coordinator, which joins the fleet and its rounds to the broker, the links and the registry."""

@@ -6,7 +6,7 @@ import os
 import time
 from typing import TYPE_CHECKING
 
-from coordinator.service.device import Device
+from coordinator.fleet.device import Device
 from treecast_core.protocol.messages import MAX_REVOKED, Bulletin, Status
 from treecast_core.protocol.mqtt import MAX_RETRY_SECONDS
 from treecast_core.system.daemon import now

@@ -8,11 +8,11 @@ from collections.abc import Sequence, Set
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
+from coordinator.fleet.device import Accusation, Device
+from coordinator.fleet.views import problem_of
 from coordinator.records import ErrorRecord
-from coordinator.service.device import Accusation, Device
-from coordinator.service.round import Round
-from coordinator.service.rounds import RATES_MOVED
-from coordinator.service.views import problem_of
+from coordinator.rounds.round import Round
+from coordinator.rounds.steering import RATES_MOVED
 from treecast_core.errors import TreecastError, Untrusted, printable
 from treecast_core.protocol.messages import Assignment, ErrorReport, Flow, Kind, Status, decode
 from treecast_core.protocol.names import ROOT, Topics
@@ -32,6 +32,7 @@ class Inbox:
     def __init__(self, service: "Service") -> None:
         self.error_counts: Counter[str] = Counter()
         self._service, self._fleet, self._rounds, self._ledger = service, service.fleet, service.rounds, service.ledger
+        self._unsettle = service.rounds.steering.unsettle
 
     def on_connect(self) -> None:
         self._service.announcer.call_the_roll()
@@ -70,7 +71,7 @@ class Inbox:
                 delivered = live.delivered
                 live.hear(device, status)
                 if live.delivered < delivered:
-                    self._rounds.unsettle(live, f"{device.id} lost the file")
+                    self._unsettle(live, f"{device.id} lost the file")
                 elif live.delivered > delivered:
                     self._service.survey.consider_probing()
                 self._ledger.save_soon([live] if live.unsaved else [])
@@ -103,7 +104,7 @@ class Inbox:
             elif theirs.config == live.config and theirs.place.revision >= self._revision_of(live, device):
                 live.record.revision = max(live.record.revision, theirs.place.revision)
                 live.places.pop(device.id, None)
-                self._rounds.unsettle(live, f"{device.id} had a later place")
+                self._unsettle(live, f"{device.id} had a later place")
 
     @staticmethod
     def _revision_of(live: Round, device: Device) -> int:
@@ -126,13 +127,13 @@ class Inbox:
         if accused and accused is not device and accused.id in live.members:
             accused.accusers[device.id] = Accusation(report.kind, live.number, now())
             self._suspect(accused, live)
-            self._rounds.unsettle(live, f"{device.id} reported {report.kind} of {accused.id}")
+            self._unsettle(live, f"{device.id} reported {report.kind} of {accused.id}")
 
     def _suspect(self, sender: Device, live: Round) -> None:
         """A child gets nothing from it. If neither do we, it is gone."""
         if now() > sender.report_due and not sender.silent:
             sender.silent = True
-            self._rounds.unsettle(live, f"{sender.id} fell silent")
+            self._unsettle(live, f"{sender.id} fell silent")
 
     def _record(self, device: Device, report: ErrorReport) -> None:
         self.error_counts[report.kind] += 1
@@ -152,5 +153,5 @@ class Inbox:
         def audience(sender: str, lan: bool) -> Set[str]:
             return live.audience(sender, lan, now()) if live else set()
 
-        if self._fleet.learn(receiver, flows, audience):
-            self._rounds.unsettle(live, RATES_MOVED)
+        if self._service.links.learn(receiver, flows, audience):
+            self._unsettle(live, RATES_MOVED)

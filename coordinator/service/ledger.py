@@ -9,10 +9,10 @@ from typing import TypeVar
 
 from msgspec import msgpack
 
+from coordinator.fleet.fleet import Fleet
 from coordinator.records import ErrorRecord
 from coordinator.registry import Changes, Registry
-from coordinator.service.fleet import Fleet
-from coordinator.service.round import Round
+from coordinator.rounds.round import Round
 from treecast_core.errors import TreecastError
 from treecast_core.system.daemon import wait_for
 

@@ -11,12 +11,12 @@ from treecast_core.errors import reason
 from treecast_core.protocol.messages import Flow
 from treecast_core.protocol.names import ROOT
 from treecast_core.protocol.trust import Trust
-from treecast_core.relay import chunks
-from treecast_core.relay.frames import Checkup, Diagnosis, Frame
-from treecast_core.relay.link import Link, Network
+from treecast_core.relay.content import chunks
+from treecast_core.relay.content.share import Share
+from treecast_core.relay.host import Absent
 from treecast_core.relay.node import Relay
-from treecast_core.relay.share import Share
-from treecast_core.relay.upload import Absent
+from treecast_core.relay.wire.frames import Checkup, Diagnosis, Frame
+from treecast_core.relay.wire.link import Link, Network
 from treecast_core.system.daemon import Tasks, now
 
 if TYPE_CHECKING:
@@ -85,9 +85,11 @@ class Root(Relay):
         """Children of an ample root finish their stripes too soon to report on it, and its own count is trustworthy."""
         fleet, rounds = self._service.fleet, self._service.rounds
         if (known := fleet.totals.root_up.rate) and surely_sent / seconds > SURGE * known:
-            fleet.note_root(Total(int(surely_sent / seconds), surely_sent, full=False, receivers=len(self._links)))
+            self._service.links.note_root(
+                Total(int(surely_sent / seconds), surely_sent, full=False, receivers=len(self._links))
+            )
             for live in rounds.live.values():
-                rounds.unsettle(live, "the coordinator's uplink has more to give")
+                rounds.steering.unsettle(live, "the coordinator's uplink has more to give")
 
     def on_frame(self, link: Link, frame: Frame) -> None:
         if isinstance(frame, Checkup):

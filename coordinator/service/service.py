@@ -8,23 +8,24 @@ from pathlib import Path
 
 from coordinator.admin.signer import Signer
 from coordinator.control import FleetView, Publish, Standing, Started, Watch
+from coordinator.fleet.device import Device
+from coordinator.fleet.fleet import Fleet
+from coordinator.fleet.links import Links
+from coordinator.fleet.views import fleet_view, problem_of
 from coordinator.registry import Registry
+from coordinator.rounds.round import Round
+from coordinator.rounds.rounds import Rounds
+from coordinator.rounds.snapshots import Snapshots
 from coordinator.service.announcer import ROLL_CALL_SECONDS, Announcer
-from coordinator.service.device import Device
-from coordinator.service.fleet import Fleet
 from coordinator.service.inbox import Inbox
 from coordinator.service.ledger import Ledger
 from coordinator.service.root import Root
-from coordinator.service.round import Round
-from coordinator.service.rounds import Rounds
-from coordinator.service.snapshots import Snapshots
 from coordinator.service.survey import Survey
-from coordinator.service.views import fleet_view, problem_of
 from coordinator.settings import CoordinatorSettings
 from treecast_core.protocol.mqtt import Broker, Session
 from treecast_core.protocol.names import ROOT, Topics
-from treecast_core.relay.chunks import is_damaged
-from treecast_core.relay.link import Network
+from treecast_core.relay.content.chunks import is_damaged
+from treecast_core.relay.wire.link import Network
 from treecast_core.system.daemon import Tasks, now
 from treecast_core.system.settings import payload_rate
 from treecast_core.system.tls import fingerprint
@@ -51,7 +52,7 @@ class Service:
         self.signer, self.snapshots = Signer.load(folder), Snapshots(folder)
         self.fleet = Fleet(registry.devices(), registry.totals(), payload_rate(settings.upload_limit_mbit))
         self.ledger = Ledger(registry, disks[0], self.fleet)
-        self.tasks = Tasks()
+        self.links, self.tasks = Links(self.fleet), Tasks()
         self.rounds = Rounds(self)
         self.root = Root(self, network, self.tasks, disks[1])
         self.survey = Survey(self, network, self.tasks)
@@ -63,12 +64,12 @@ class Service:
 
     async def run(self) -> None:
         async def connect() -> None:
-            await self.rounds.send_all_again("the coordinator started")
+            await self.rounds.steering.send_all_again("the coordinator started")
             await self.broker.run(
                 Session(ROOT, [self.topics.key, self.topics.status("+"), self.topics.errors("+")]), self.inbox
             )
 
-        for job in (connect(), self.rounds.steer_forever(), self.ledger.save_forever()):
+        for job in (connect(), self.rounds.steering.run(), self.ledger.save_forever()):
             self.tasks.spawn(job)
         await self.tasks.supervise()
 
@@ -80,7 +81,7 @@ class Service:
     def on_device_changed(self, device: Device, why: str) -> None:
         self.fleet.touch(device)
         self.ledger.save_soon()
-        self.rounds.unsettle(self.rounds.live.get(device.facts.target), why)
+        self.rounds.steering.unsettle(self.rounds.live.get(device.facts.target), why)
 
     def doubt_snapshot(self, sha256: bytes) -> None:
         async def check() -> None:
@@ -168,5 +169,5 @@ class Service:
             self.announcer.announce()
             self.root.review()
         if rotated:
-            await self.rounds.send_all_again("the key was rotated")
+            await self.rounds.steering.send_all_again("the key was rotated")
         return revoked

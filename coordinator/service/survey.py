@@ -6,15 +6,15 @@ import statistics
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
+from coordinator.fleet.device import Device
+from coordinator.fleet.links import GROWTH
 from coordinator.planning.rates import Total
-from coordinator.service.device import Device
-from coordinator.service.fleet import GROWTH
-from coordinator.service.round import Round
+from coordinator.rounds.round import Round
 from treecast_core.protocol.messages import Flow
 from treecast_core.protocol.names import ROOT
-from treecast_core.relay.link import Link, Network
-from treecast_core.relay.meter import MAX_PROBE_SECONDS
-from treecast_core.relay.upload import PROBE_SECONDS
+from treecast_core.relay.sending.outlet import PROBE_SECONDS
+from treecast_core.relay.wire.link import Link, Network
+from treecast_core.relay.wire.meter import MAX_PROBE_SECONDS
 from treecast_core.system.daemon import Tasks, now, wait_for
 
 if TYPE_CHECKING:
@@ -139,7 +139,7 @@ class Survey:
             if sum(rates) < GROWTH * sum(before) or not rates:
                 break
             size, intake = int(sum(rates) * PROBE_SECONDS), statistics.median_high(rates)
-            self._service.fleet.note_root(Total(sum(rates), size, True, True, intake, len(rates)))
+            self._service.links.note_root(Total(sum(rates), size, True, True, intake, len(rates)))
             if max(before := rates) < SLOWEST_LIKELY_DOWNLINK:
                 break
         totals.surveyed_devices = len(devices)

@@ -8,7 +8,7 @@ from paho.mqtt.client import Client
 from paho.mqtt.enums import CallbackAPIVersion, MQTTProtocolVersion
 
 from tests.harness.waiting import until
-from treecast_core.relay import frames
+from treecast_core.relay.wire import frames
 
 
 class MqttPeer:

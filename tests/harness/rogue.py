@@ -8,9 +8,9 @@ import time
 import msgspec
 
 from edge_agent.cli import main
-from treecast_core.relay import frames
-from treecast_core.relay.share import Share
-from treecast_core.relay.tcp import TlsLink
+from treecast_core.relay.content.share import Share
+from treecast_core.relay.wire import frames
+from treecast_core.relay.wire.tcp import TlsLink
 
 HONEST_CHUNKS = 3
 fault, sent, last_trickle = sys.argv.pop(1), 0, 0.0
@@ -53,7 +53,7 @@ def torn_write(share, batch, real=Share._write):
 if fault in ("lies", "oversized", "trickles", "silent", "heartbeats"):
     TlsLink.write = tampered
     if fault != "silent":  # It keeps its children's hopes up for ever.
-        from treecast_core.relay.upload import Outlet
+        from treecast_core.relay.sending.outlet import Outlet
 
         Outlet.is_waited_on = property(lambda outlet: True)
 elif fault == "dies in a write":

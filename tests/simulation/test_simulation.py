@@ -17,8 +17,9 @@ from coordinator.registry import Registry
 from coordinator.service.service import Service
 from edge_agent import Models
 from edge_agent import settings as agent_settings
-from edge_agent.agent import Agent, Memory
-from edge_agent.store import Store
+from edge_agent.service.agent import Agent
+from edge_agent.storage.state import Memory
+from edge_agent.storage.store import Store
 from tests.simulation.world import FakeBroker, FakeConnection, Host, VirtualLoop
 from tests.weights import training
 from treecast_core.protocol.names import ROOT

@@ -6,8 +6,8 @@ from collections import deque
 
 from paho.mqtt.client import topic_matches_sub
 
-from treecast_core.relay import frames
-from treecast_core.relay.link import Link
+from treecast_core.relay.wire import frames
+from treecast_core.relay.wire.link import Link
 from treecast_core.system.daemon import now
 
 WINDOW_BYTES = 24 << 10

@@ -82,7 +82,13 @@ def test_the_two_ends_never_import_each_other_and_the_agent_stays_light():
         code = f"import sys, {', '.join(modules)}; print(*{{name.split('.')[0] for name in sys.modules}})"
         return set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
 
-    assert not imported("edge_agent.cli", "edge_agent.service") & {"coordinator", "rich", "numpy", "flwr", "jinja2"}
+    assert not imported("edge_agent.cli", "edge_agent.service.main") & {
+        "coordinator",
+        "rich",
+        "numpy",
+        "flwr",
+        "jinja2",
+    }
     for package, banned in (
         ("coordinator", ("edge_agent", "flwr")),
         ("edge_agent", ("coordinator", "flwr")),

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from coordinator.planning import alignment
 from tests.weights import training
 from treecast_core.errors import Untrusted
-from treecast_core.relay import chunks, coding
+from treecast_core.relay.content import chunks, coding
 
 widths = st.sampled_from([1, 2, 4, 8])
 edgy_bytes = st.binary(max_size=200) | st.lists(st.sampled_from([0, 0x7F, 0x80, 0xFF]), max_size=50).map(bytes)

@@ -2,13 +2,14 @@ import pytest
 
 from coordinator.api import quorum_count
 from coordinator.cli import text
+from coordinator.fleet.fleet import Fleet
+from coordinator.fleet.links import Links
+from coordinator.fleet.views import fleet_view
 from coordinator.planning.rates import Downlink, Gauge, Sighting, Tally, Total, classes
 from coordinator.records import Enrolment, Facts, Totals
-from coordinator.service.fleet import Fleet
-from coordinator.service.views import fleet_view
 from treecast_core.protocol.messages import Flow, Held, decode, encode
-from treecast_core.relay.meter import RAMP_ROUND_TRIPS, Meter
-from treecast_core.relay.patience import Path, Verdict, Watch
+from treecast_core.relay.receiving.patience import Path, Verdict, Watch
+from treecast_core.relay.wire.meter import RAMP_ROUND_TRIPS, Meter
 
 FAST = Path(rate=600_000, round_trip=0.001, depth=1, chunk_size=16384)
 
@@ -133,9 +134,9 @@ def test_slow_start_is_not_taken_for_a_slow_link(round_trip):
 
 def test_only_more_children_getting_more_shows_that_downlinks_were_the_limit():
     def typical_down_after(receivers):
-        fleet = fleet_of([])
-        fleet.note_root(Total(800_000, 10**6, True, intake=400_000, receivers=2))
-        fleet.note_root(Total(3_200_000, 10**6, True, intake=400_000, receivers=receivers))
+        links = Links(fleet := fleet_of([]))
+        links.note_root(Total(800_000, 10**6, True, intake=400_000, receivers=2))
+        links.note_root(Total(3_200_000, 10**6, True, intake=400_000, receivers=receivers))
         return fleet.totals.typical_down.rate
 
     assert (typical_down_after(2), typical_down_after(8)) == (None, 400_000)

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from treecast_core.errors import Untrusted, UsageError
 from treecast_core.protocol import messages as m
 from treecast_core.protocol.joining import JoinRequest, Token
-from treecast_core.relay import frames
+from treecast_core.relay.wire import frames
 from treecast_core.system.sockets import may_dial
 
 DIGEST, SIGNED = b"d" * 32, m.Signed(b"payload", b"s" * 64)

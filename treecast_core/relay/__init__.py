@@ -1,1 +1,1 @@
-"""The data path. A chunk goes link, download, share, upload, link; `node` joins them."""
+"""The data path. A chunk goes from `wire` through `receiving`, `content` and `sending` to `wire`; `node` joins them."""

@@ -4,14 +4,14 @@ import asyncio
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Protocol
 
 from treecast_core.errors import reason
 from treecast_core.protocol.messages import Addresses, Flow, Peer
-from treecast_core.relay.download import Download
-from treecast_core.relay.frames import Chunk, Decline, Frame, Hashes, Heartbeat, Padding, Subscribe, Unsubscribe
-from treecast_core.relay.link import Link, Network
-from treecast_core.relay.upload import Source, Upload
+from treecast_core.relay.host import Host
+from treecast_core.relay.receiving.download import Download
+from treecast_core.relay.sending.upload import Upload
+from treecast_core.relay.wire.frames import Chunk, Decline, Frame, Hashes, Heartbeat, Padding, Subscribe, Unsubscribe
+from treecast_core.relay.wire.link import Link, Network
 from treecast_core.system.daemon import Tasks, now, return_free_memory, wait_for
 
 TICK_SECONDS = 0.25
@@ -23,10 +23,6 @@ MIN_REDIAL_SECONDS = 1.0
 MAX_REDIAL_SECONDS = 20.0
 CALL_SECONDS = 5.0
 PROBE_START_SECONDS = 3.0
-
-
-class Host(Source, Protocol):
-    def on_probed(self, flow: Flow) -> None: ...
 
 
 @dataclass
@@ -49,7 +45,7 @@ class Relay:
         self._idle = False
         self._stirred = asyncio.Event()
         tasks.spawn(network.serve(self))
-        tasks.spawn(self.upload.load_forever())
+        tasks.spawn(self.upload.run())
         tasks.spawn(self._tick_forever())
 
     def receive(self, download: Download | None) -> None:

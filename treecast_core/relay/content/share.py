@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from treecast_core.protocol.messages import Coding, RoundConfig
-from treecast_core.relay import chunks, coding
+from treecast_core.relay.content import chunks, coding
 
 WRITE_BATCH_BYTES = 512 << 10
 WRITE_DELAY_SECONDS = 0.25

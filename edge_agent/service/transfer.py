@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING
 from treecast_core.errors import reason
 from treecast_core.protocol.messages import Kind
 from treecast_core.protocol.trust import Target
-from treecast_core.relay import chunks
-from treecast_core.relay.download import Download
-from treecast_core.relay.share import WRITE_DELAY_SECONDS, Share
+from treecast_core.relay.content import chunks
+from treecast_core.relay.content.share import WRITE_DELAY_SECONDS, Share
+from treecast_core.relay.receiving.download import Download
 from treecast_core.system.daemon import wait_for
 from treecast_core.system.files import sync
 
 if TYPE_CHECKING:
-    from edge_agent.agent import Agent
+    from edge_agent.service.agent import Agent
 
 log = logging.getLogger(__name__)
 
@@ -100,7 +100,9 @@ class Transfer:
             self._agent.relay.stir()
 
     async def _attempt(self) -> None:
-        await self._agent.save()  # Rounds only go up: this one is on disk before anything comes of it.
+        await self._agent.memory.save(
+            self._agent.disk
+        )  # Rounds only go up: this one is on disk before anything comes of it.
         share, found = await self._open()
         self.share, self._unreadable = share, None
         self._take_place(share)

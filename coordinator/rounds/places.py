@@ -2,13 +2,13 @@
 
 import math
 
+from coordinator.fleet.device import Device
 from coordinator.planning.model import Network, Node, children_of, depths_in, same_site
 from coordinator.planning.rates import Gauge
-from coordinator.service.device import Device
-from coordinator.service.round import Round
+from coordinator.rounds.round import Round
 from treecast_core.protocol.messages import MAX_CHILDREN, Coding, Peer, Place, Route
 from treecast_core.protocol.names import ROOT
-from treecast_core.relay.upload import PACED_BELOW, PACING_FACTOR
+from treecast_core.relay.sending.outlet import PACED_BELOW, PACING_FACTOR
 
 CODER_MARGIN = 1.5
 BASES_PER_PLACE = 2

@@ -4,7 +4,8 @@ import math
 from dataclasses import dataclass
 from enum import Enum, auto
 
-HEARTBEAT_SECONDS = 0.5
+from treecast_core.relay.wire.frames import HEARTBEAT_SECONDS
+
 SILENCE_SECONDS = 2.0
 SLOWEST_RATE = 16_000  # Bytes a second: half of a 256 kbit/s uplink. We assume it until we have seen better.
 TRICKLE_RATE = 2_000

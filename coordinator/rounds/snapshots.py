@@ -11,7 +11,7 @@ from coordinator.planning import alignment
 from coordinator.planning.alignment import Option
 from treecast_core.errors import TreecastError, UsageError, reason
 from treecast_core.protocol.messages import MAX_FILE_BYTES
-from treecast_core.relay import chunks
+from treecast_core.relay.content import chunks
 from treecast_core.system.files import sync
 
 

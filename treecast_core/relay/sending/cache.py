@@ -3,7 +3,7 @@
 from collections import OrderedDict
 from collections.abc import Container
 
-from treecast_core.relay.share import Piece
+from treecast_core.relay.content.share import Piece
 
 ENTRY_BYTES = 256  # What Python spends on an entry, which matters for chunks that code to almost nothing.
 

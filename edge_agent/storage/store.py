@@ -5,7 +5,7 @@ import os
 import shutil
 from pathlib import Path
 
-from edge_agent.models import MODELS_FOLDER, Model, Models
+from edge_agent.storage.models import MODELS_FOLDER, Model, Models
 from treecast_core.protocol.messages import RoundConfig
 from treecast_core.system.files import sync
 

@@ -5,12 +5,12 @@ import time
 from hashlib import sha256
 
 from coordinator.control import Standing
+from coordinator.fleet.device import Device
 from coordinator.planning.alignment import Option
 from coordinator.planning.model import Job, Plan, Topology, children_of, same_site
 from coordinator.records import Outcome, RoundRecord
-from coordinator.service.device import Device
 from treecast_core.protocol.messages import Place, Status
-from treecast_core.relay.share import Share
+from treecast_core.relay.content.share import Share
 
 TIMELINE_STEPS = 16
 SETTLING_SECONDS = 0.4

@@ -7,14 +7,16 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
-from edge_agent import location, settings
-from edge_agent.agent import Agent, Memory
-from edge_agent.models import ID_FILE, Models
+from edge_agent import settings
+from edge_agent.service import location
+from edge_agent.service.agent import Agent
+from edge_agent.storage.models import ID_FILE, Models
+from edge_agent.storage.state import Memory
 from treecast_core.errors import UsageError
 from treecast_core.protocol.mqtt import MqttBroker
 from treecast_core.protocol.names import RELAY_PORT
-from treecast_core.relay.coding import measure_speed
-from treecast_core.relay.tcp import TlsNetwork
+from treecast_core.relay.content.coding import measure_speed
+from treecast_core.relay.wire.tcp import TlsNetwork
 from treecast_core.system import daemon, sockets
 from treecast_core.system.bundle import SETTINGS_FILE, device_credentials
 from treecast_core.system.files import AGENT, SHARED, sole_owner, write_atomically

@@ -13,7 +13,7 @@ from contextlib import suppress
 from typing import Any
 
 from treecast_core.protocol.messages import Addresses
-from treecast_core.relay.link import Link, LinkEvents
+from treecast_core.relay.wire.link import Link, LinkEvents
 from treecast_core.system import sockets
 from treecast_core.system.daemon import Tasks, now
 from treecast_core.system.tls import RELAY_PROTOCOL, Credentials, fingerprint

@@ -5,8 +5,8 @@ from typing import Protocol
 
 from treecast_core.errors import Untrusted
 from treecast_core.protocol.messages import Addresses
-from treecast_core.relay.frames import Frame, FrameReader, pack
-from treecast_core.relay.meter import Meter
+from treecast_core.relay.wire.frames import Frame, FrameReader, pack
+from treecast_core.relay.wire.meter import Meter
 from treecast_core.system.daemon import now
 
 

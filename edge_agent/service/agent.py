@@ -7,23 +7,22 @@ from concurrent.futures import Executor
 from contextlib import suppress
 from pathlib import Path
 
-from edge_agent.command import run_command
-from edge_agent.reporter import Reporter
-from edge_agent.settings import AgentSettings
-from edge_agent.state import State, StateFile
-from edge_agent.store import Store
-from edge_agent.transfer import Transfer
+from edge_agent.service.command import run_for_each_model
+from edge_agent.service.reporter import Reporter
+from edge_agent.service.transfer import Transfer
+from edge_agent.storage.state import Memory
+from edge_agent.storage.store import Store
 from treecast_core.errors import Untrusted
 from treecast_core.protocol.messages import MAX_FLOWS, MAX_TEXT, Addresses, Flow, Held, Kind, Status
 from treecast_core.protocol.mqtt import Broker
 from treecast_core.protocol.names import ROOT, Topics
-from treecast_core.protocol.trust import Stale, Target, Trust
-from treecast_core.relay.chunks import is_damaged
-from treecast_core.relay.link import Network
+from treecast_core.protocol.trust import Stale, Target
+from treecast_core.relay.content.chunks import is_damaged
+from treecast_core.relay.content.share import Share
+from treecast_core.relay.host import Absent
 from treecast_core.relay.node import Relay
-from treecast_core.relay.share import Share
-from treecast_core.relay.upload import Absent
-from treecast_core.system.daemon import Tasks, wait_for
+from treecast_core.relay.wire.link import Network
+from treecast_core.system.daemon import Tasks
 from treecast_core.system.settings import payload_rate
 
 log = logging.getLogger(__name__)
@@ -33,22 +32,6 @@ MAX_KNOWN_HOSTS = 4
 KEY_WAIT_SECONDS = 1.0
 
 Whereabouts = tuple[Addresses, bytes]
-
-
-class Memory:
-    """What the agent knows before it connects to anything."""
-
-    def __init__(self, folder: Path, settings: AgentSettings, certificate: bytes) -> None:
-        self.folder, self.settings = folder, settings
-        self.trust = Trust(settings.fleet, certificate, bytes.fromhex(settings.signing_key))
-        self.file = StateFile(folder)
-        self.state: State = self.file.load(self.trust)
-
-    def coordinator_hosts(self) -> list[str]:
-        return list(dict.fromkeys([self.settings.coordinator, *self.state.hosts]))
-
-    def broker_hosts(self) -> list[str]:
-        return self.settings.broker.hosts or self.coordinator_hosts()
 
 
 class Agent:
@@ -63,7 +46,7 @@ class Agent:
     ) -> None:
         self.trust, self.disk = memory.trust, disk
         self.store = Store(memory.folder)
-        self._memory, self._settings, self._state = memory, memory.settings, memory.state
+        self.memory, self._settings, self._state = memory, memory.settings, memory.state
         self._broker, self._locate, self._coder_speed = broker, locate, coder_speed
         self._topics = Topics(self._settings.fleet)
         self._upload_limit = payload_rate(self._settings.upload_limit_mbit)
@@ -78,8 +61,7 @@ class Agent:
         self._unverified = b""
         self._probes: list[Flow] = []
         self._doubted: set[bytes] = set()
-        self._saved: tuple[str, bytes] | None = None
-        self._dirty, self._new_model = asyncio.Event(), asyncio.Event()
+        self._new_model = asyncio.Event()
 
     async def run(self) -> None:
         if self.store.held and self.store.held[0].round > self.trust.round:  # The state folder was lost.
@@ -88,9 +70,9 @@ class Agent:
             self._adopt(self.trust.accept_assignment(self._state.assignment), restored=True)
         self._tasks.spawn(self._broker.run(self._reporter.session, self))
         self._tasks.spawn(self._reporter.run(self._describe, self._report_interval))
-        self._tasks.spawn(self._save_forever())
+        self._tasks.spawn(self.memory.save_forever(self.disk))
         if words := self._settings.command():
-            self._tasks.spawn(self._run_commands(words))
+            self._tasks.spawn(run_for_each_model(words, self, self._new_model))
         await self._tasks.supervise()
 
     # Control messages
@@ -111,7 +93,7 @@ class Agent:
             self._reporter.resend_errors()  # There is no roll call to do it, and this one may not be new.
             return
         self._state.hosts = list(dict.fromkeys([*bulletin.hosts, *self._state.hosts]))[:MAX_KNOWN_HOSTS]
-        self._dirty.set()
+        self.memory.save_soon()
         self.relay.review()
         if bulletin.epoch != self._reporter.epoch:
             self._reporter.roll_call(bulletin.epoch)
@@ -145,7 +127,7 @@ class Agent:
     def _adopt(self, target: Target, *, restored: bool = False) -> None:
         config, place, self._target = target.config, target.place, target
         self._reporter.confirm(place.errors_seen, config.round)
-        self._dirty.set()
+        self.memory.save_soon()
         if self._transfer and self._transfer.target.config == config and not place.cancelled:
             self._transfer.follow(target)
         else:
@@ -171,7 +153,7 @@ class Agent:
             log.info("Round %d was cancelled", target.config.round)
             self._tasks.spawn(self._quietly_on_disk(self.store.clear_incoming))
 
-    # What the relay and the transfer ask of us
+    # What the relay, the transfer and the command ask of us
 
     def share_for(self, round_number: int) -> Share | Absent:
         transfer = self._transfer
@@ -198,23 +180,27 @@ class Agent:
         self.relay.upload.forget_pieces()
         self.on_change()
 
+    async def _quietly_on_disk(self, job: Callable[[], object]) -> None:
+        with suppress(OSError):
+            await asyncio.get_running_loop().run_in_executor(self.disk, job)
+
     def on_rot(self, share: Share, index: int, error: OSError | None) -> None:
         if self._transfer and self._transfer.share is share:
             self._transfer.on_rot(index, error)
 
     def root_addresses(self) -> Addresses:
-        return tuple((host, self._settings.coordinator_port) for host in self._memory.coordinator_hosts())
+        return tuple((host, self._settings.coordinator_port) for host in self.memory.coordinator_hosts())
 
     def on_probed(self, flow: Flow) -> None:
         self._probes = [*self._probes, flow][-MAX_FLOWS:]
         self._reporter.soon()
 
     def report(self, kind: Kind, chunk: int | None = None, sender: str | None = None, detail: str = "") -> None:
-        self._report_in(self.trust.round, kind, chunk, sender, detail)
+        self.report_in(self.trust.round, kind, chunk, sender, detail)
 
-    def _report_in(self, round_number: int, kind: Kind, chunk: int | None, sender: str | None, detail: str) -> None:
+    def report_in(self, round_number: int, kind: Kind, chunk: int | None, sender: str | None, detail: str) -> None:
         if self._reporter.error(round_number, kind, chunk, sender, detail):
-            self._dirty.set()
+            self.memory.save_soon()
 
     def on_change(self) -> None:
         self._reporter.soon()
@@ -250,39 +236,3 @@ class Agent:
             answers=owes_proof,
             proof=self._target.assignment if self._target and owes_proof else None,
         )
-
-    # Slow work
-
-    async def save(self) -> None:
-        snapshot = self._memory.file.snapshot(self.trust, self._state)
-        if snapshot != self._saved:
-            await asyncio.get_running_loop().run_in_executor(self.disk, self._memory.file.write, *snapshot)
-            self._saved = snapshot
-
-    async def _save_forever(self) -> None:
-        while True:
-            await wait_for(self._dirty, None)
-            await asyncio.sleep(0.05)  # A new round saves at once; let that go first.
-            try:
-                await self.save()
-            except OSError:  # The transfer reports a bad disk. We only keep trying.
-                await asyncio.sleep(5)
-                self._dirty.set()
-
-    async def _quietly_on_disk(self, job: Callable[[], object]) -> None:
-        with suppress(OSError):
-            await asyncio.get_running_loop().run_in_executor(self.disk, job)
-
-    async def _run_commands(self, words: list[str]) -> None:
-        while True:
-            due = [model for model in self.store.held if model.round > self._state.command_round]
-            if not due:
-                await wait_for(self._new_model, None)
-                continue
-            model = self.store.in_use = due[-1] if self._state.command_round else due[0]
-            if failure := await run_command(words, model):
-                self._report_in(model.round, Kind.COMMAND, None, None, failure)
-            self._state.command_round, self.store.in_use = model.round, None
-            self._dirty.set()
-            with suppress(OSError):
-                await self.save()

@@ -1,4 +1,4 @@
-"""Starts rounds, keeps their plans good, and retires them. Nothing is sent before it is committed."""
+"""Starts, cancels and retires rounds."""
 
 import asyncio
 import logging
@@ -12,20 +12,20 @@ from typing import TYPE_CHECKING
 from msgspec import msgpack
 
 from coordinator.control import Publish, Started
+from coordinator.fleet.device import Device
+from coordinator.fleet.picture import picture
 from coordinator.planning import planner
 from coordinator.planning.forecast import bound_seconds, forecast
 from coordinator.planning.model import Network, Plan, Topology
-from coordinator.records import Outcome, Revision, RoundRecord
-from coordinator.service.device import Device
-from coordinator.service.places import Placer, must_send
-from coordinator.service.round import Round, make_job
-from coordinator.service.snapshots import Appraisal, Snapshot
+from coordinator.records import Outcome, RoundRecord
+from coordinator.rounds.round import Round, make_job
+from coordinator.rounds.snapshots import Appraisal, Snapshot
+from coordinator.rounds.steering import Steering
 from treecast_core.errors import TreecastError, UsageError
-from treecast_core.protocol.messages import Assignment, RoundConfig, encode
-from treecast_core.protocol.names import ROOT
+from treecast_core.protocol.messages import RoundConfig, encode
 from treecast_core.protocol.trust import Label
-from treecast_core.relay.chunks import Digests
-from treecast_core.system.daemon import now, wait_for
+from treecast_core.relay.content.chunks import Digests
+from treecast_core.system.daemon import now
 
 if TYPE_CHECKING:
     from coordinator.service.service import Service
@@ -35,11 +35,6 @@ log = logging.getLogger(__name__)
 MAX_BASES = 8
 REMEMBERED_MODELS = 4
 RETIRED_ROUNDS = 16
-KEPT_REVISIONS = 100
-PROBE_REPORTS_SECONDS = 1.4
-REPORT_SPREAD_SECONDS = 0.2
-RATES_MOVED = "link rates changed"
-PLACES_PER_TURN = 200
 
 
 class Rounds:
@@ -47,7 +42,7 @@ class Rounds:
         self.live: dict[int, Round] = {}  # Each is some device's target.
         self.retired: dict[int, Round] = {}  # The last few, for those who still wait on them.
         self._service, self._fleet, self._ledger = service, service.fleet, service.ledger
-        self._lock, self._unsettled = asyncio.Lock(), asyncio.Event()
+        self.steering = Steering(service, self.live)
         for device in self._fleet.devices.values():
             if device.enrolment.revoked and device.facts.target:  # It was revoked while we were not running.
                 device.facts.target = 0
@@ -61,8 +56,6 @@ class Rounds:
     def find(self, number: int) -> Round | None:
         return self.live.get(number) or self.retired.get(number)
 
-    # Starting
-
     def _bases(self, recipients: list[Device]) -> list[bytes]:
         held = Counter(base for device in recipients for base in device.bases)
         return [base for base, _ in held.most_common() if base in self._service.snapshots.present][:MAX_BASES]
@@ -70,7 +63,7 @@ class Rounds:
     def _first_plan(
         self, recipients: list[Device], appraisal: Appraisal, sha: bytes, topology: Topology
     ) -> tuple[Network, Plan, Started]:
-        network = self._fleet.network(recipients, self._fleet.totals.last_round + 1, sha, now())
+        network = picture(self._fleet, recipients, self._fleet.totals.last_round + 1, sha, now())
         job = make_job(appraisal.size, appraisal.chunk_size, appraisal.options, topology)
         if 2 * sum(device.facts.up.checked_round is None for device in recipients) > len(recipients):
             job = replace(job, max_stripes=2)  # Finer cuts would fit guesses, and few flows give clearer probes.
@@ -96,7 +89,7 @@ class Rounds:
             preview.trees = plan.trees
             return preview
         snapshot = await asyncio.to_thread(snapshots.take, fd, bases)
-        async with self._lock:
+        async with self.steering.lock:
             await self._ledger.on_disk(lambda: snapshots.keep(snapshot))
             started = await self._start([device.id for device in recipients], snapshot, request.name, request.topology)
             await self._retire()
@@ -129,7 +122,7 @@ class Rounds:
             self._move(device, live)
         log.info("Round %d: %s, %d bytes, to %d devices", live.number, name, config.size, len(recipients))
         self._service.survey.stand_back()
-        await self._send(live, network, plan, "start")
+        await self.steering.send(live, network, plan, "start")
         return started
 
     def _move(self, device: Device, live: Round) -> None:
@@ -146,7 +139,7 @@ class Rounds:
         """The device takes no more part in its present target."""
         if (live := self.live.get(device.facts.target)) and live.members.pop(device.id, None):
             live.places.pop(device.id, None)
-            self.unsettle(live, why)
+            self.steering.unsettle(live, why)
 
     async def _retire(self) -> None:
         for number in [number for number, live in self.live.items() if not live.members]:
@@ -169,7 +162,7 @@ class Rounds:
 
     async def reissue(self, live: Round) -> None:
         """Its number turned out to be used, by rounds that a restored backup did not know of."""
-        async with self._lock:
+        async with self.steering.lock:
             if live.members and not live.record.cancelled:
                 config, record = live.config, live.record
                 appraisal = Appraisal(config.size, config.chunk_size, record.options)
@@ -180,99 +173,11 @@ class Rounds:
                 await self._retire()
 
     async def cancel(self, number: int | None) -> int:
-        async with self._lock:
+        async with self.steering.lock:
             number = self._fleet.totals.last_round if number is None else number
             if not (live := self.live.get(number)):
                 raise TreecastError(f"Round {number} is not any device's target, so there is nothing to cancel.")
             live.record.cancelled = True
-            await self._revise(live, "cancelled", force=True)
+            await self.steering.revise(live, "cancelled", force=True)
             self._service.root.review()
             return number
-
-    # Steering
-
-    def unsettle(self, live: Round | None, why: str) -> None:
-        if live and (why != RATES_MOVED or not live.unsettled):
-            live.unsettled = why
-            if why == RATES_MOVED:  # Other links may have changed too, and a new plan would drown their reports.
-                live.hold_until = max(live.hold_until, now() + live.report_seconds + REPORT_SPREAD_SECONDS)
-            self._unsettled.set()
-
-    async def send_all_again(self, why: str) -> None:
-        """Signs every live round afresh: after a restart, or with a new key."""
-        async with self._lock:
-            for live in list(self.live.values()):
-                live.record.signed = self._service.signer.sign(Label.CONFIG, live.record.signed.payload)
-                live.places.clear()
-                await self._revise(live, why, force=True)
-
-    async def steer_forever(self) -> None:
-        while True:
-            await wait_for(self._unsettled, None)
-            await asyncio.sleep(0.02)  # Bad news comes in batches.
-            looked_at = 0
-            for live in list(self.live.values()):
-                if live.unsettled == RATES_MOVED and now() < live.hold_until:
-                    self._unsettled.set()
-                elif live.unsettled:
-                    why, live.unsettled, looked_at = live.unsettled, "", looked_at + len(live.members)
-                    try:
-                        async with self._lock:
-                            await self._revise(live, why, force=len(live.places) < len(live.members))
-                    except TreecastError as error:
-                        log.error("%s", error)
-                        self.unsettle(live, why)
-                        await asyncio.sleep(1)
-            await asyncio.sleep(0.1 + looked_at / 2000)  # Planning must leave time to hear what comes of it.
-
-    async def _revise(self, live: Round, why: str, *, force: bool) -> None:
-        if force or live.is_active:
-            network = self._fleet.network(live.members.values(), live.number, live.config.sha256, now())
-            job = live.job([node.id for node in network.nodes if not node.holds])
-            await self._send(live, network, planner.replan(network, job, live.record.plan), why)
-            if why == RATES_MOVED:
-                self._service.survey.look_for_more(live)
-
-    async def _send(self, live: Round, network: Network, plan: Plan, why: str) -> None:
-        """Sends a place to each member whose part has changed."""
-        service, record, is_first = self._service, live.record, not live.record.revisions
-        drawn = record.plan
-        live.adopt(plan, now())
-        record.revision += 1
-        placer = Placer(live, network, service.coder_speed, rates_known=bool(self._fleet.known_root_up))
-        places = {name: placer.place(device, may_probe=is_first) for name, device in live.members.items()}
-        changed = {
-            name: place
-            for name, place in places.items()
-            if must_send(live.places.get(name), place, holds=live.members[name].holds(live.config.sha256))
-        }
-        if not is_first and all(node.holds for node in network.nodes):
-            record.plan = drawn  # Nothing travels any more, so keep the trees that did the work.
-        if not changed:
-            return
-        record.revisions = [*record.revisions, Revision(live.elapsed, why, len(changed))][-KEPT_REVISIONS:]
-        live.is_saved, live.report_seconds = False, placer.report_seconds
-        first_hop = [child for stripe in range(len(plan.trees)) for child in placer.children(ROOT, stripe)]
-        self._ledger.save_soon([live])
-        try:
-            await self._ledger.save()
-        except TreecastError as error:
-            live.places.clear()
-            self.unsettle(live, why)
-            raise TreecastError(f"{error} This change to round {live.number} takes effect once that works.") from None
-        if not is_first:
-            log.info("Round %d: %d new places (%s)", live.number, len(changed), why)
-        if any(place.probe for place in changed.values()):
-            live.hold_until = now() + PROBE_REPORTS_SECONDS + 8 * network.round_trip
-        service.root.review()
-        if not record.cancelled:
-            service.root.call(first_hop)
-        # Those nearest the root go first: everyone else waits for them.
-        order = sorted(changed, key=lambda name: min(route.depth for route in changed[name].routes))
-        for count, name in enumerate(order, 1):
-            if (device := live.members.get(name)) and device.certificate == changed[name].certificate:
-                place = live.places[name] = changed[name]
-                device.assignment = encode(Assignment(record.signed, service.signer.sign(Label.PLACE, encode(place))))
-                service.announcer.send_assignment(device)
-            if count % PLACES_PER_TURN == 0:
-                await asyncio.sleep(0)

@@ -1,8 +1,8 @@
 """The fleet as `status` shows it."""
 
 from coordinator.control import DeviceView, FleetView
-from coordinator.service.device import Device
-from coordinator.service.fleet import Fleet
+from coordinator.fleet.device import Device
+from coordinator.fleet.fleet import Fleet
 from treecast_core.errors import printable
 from treecast_core.system.settings import PAYLOAD_SHARE
 from treecast_core.system.sockets import show

@@ -6,7 +6,7 @@ import os
 import random
 from collections.abc import Callable
 
-from edge_agent.state import State
+from edge_agent.storage.state import State
 from treecast_core.errors import printable
 from treecast_core.protocol.messages import MAX_TEXT, ErrorReport, Kind, Status, encode
 from treecast_core.protocol.mqtt import Broker, Session

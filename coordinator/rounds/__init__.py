@@ -1,0 +1,1 @@
+"""Rounds: from a file's snapshot to each device's signed place."""

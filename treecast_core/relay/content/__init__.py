@@ -1,0 +1,1 @@
+"""A round's file: its chunks, their coding, and the disk."""

@@ -1,0 +1,1 @@
+"""Frames on authenticated links, and what each link delivers."""
