@@ -58,10 +58,10 @@ class Supply:
         self._fastest_down = max((node.down for node in nodes if not node.holds), default=math.inf)
 
     def suffices(self, shape: Shape, share: float = 1) -> bool:
-        """Whether there are slots enough, with devices giving `share` of their uplinks."""
+        """Whether there are slots enough, with receivers giving `share` of their uplinks."""
         total = reachable_slots = at_sources = slots(self._source_up, shape.unit)
         for (up, reachable, holds), count in self._kinds.items():
-            offered = count * device_slots(up * share, shape.unit)
+            offered = count * device_slots(up * (1 if holds else share), shape.unit)
             total += offered
             reachable_slots += offered * reachable
             at_sources += offered * (holds and (reachable or self._hidden < self._receivers))

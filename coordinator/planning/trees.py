@@ -36,7 +36,7 @@ def grow(
                 builder.keep(parent, child)
                 load[parent] += 1
     spare = {
-        node.id: 0 if node.id in accused else capacity(node, 1 if node is source else share) - load.get(node.id, 0)
+        node.id: 0 if node.id in accused else capacity(node, 1 if node.holds else share) - load.get(node.id, 0)
         for node in everyone.values()
     }
     for builder, parent in vacated:

@@ -1,10 +1,13 @@
+import socket
 import subprocess
+from contextlib import suppress
 
 import pytest
 
 from coordinator.admin.mosquitto import find_program
 from tests.harness import free_port, until
 from treecast_core.system.settings import BrokerSettings
+from treecast_core.system.tls import Credentials
 
 ACL = """
 user boss
@@ -55,3 +58,41 @@ def test_an_acl_denial_is_an_error_that_says_so(make_fleet, protocol):
 
     until(lambda: "ACL" in fleet.cli("status").stdout)
     assert "ACL" in fleet.cli("publish", fleet.file(9), status=1).stderr
+
+
+def test_no_more_is_published_than_the_broker_allows_before_it_acknowledges(make_fleet):
+    """Some brokers hang up on a client that does. This one only counts."""
+    fleet = make_fleet(5, start=False)
+    fleet.start_coordinator()
+    fleet.coordinator.publish(b"model")
+    tls = Credentials(fleet.folder, fleet.folder / "keys", "broker").join_context()
+    with socket.create_server(("127.0.0.1", fleet.settings.broker.port)) as listener:
+        sock = tls.wrap_socket(listener.accept()[0], server_side=True)
+
+    def packet():
+        kind, length, shift, byte = sock.recv(1)[0] >> 4, 0, 0, 128
+        while byte >> 7:
+            byte = sock.recv(1)[0]
+            length, shift = length | (byte & 127) << shift, shift + 7
+        return kind, sock.recv(length)
+
+    def publishes():
+        """Their packet numbers, until it falls silent."""
+        with suppress(TimeoutError):
+            while True:
+                kind, body = packet()
+                assert kind == 3
+                yield body[2 + int.from_bytes(body[:2]) :][:2]
+
+    with sock:
+        packet()
+        sock.sendall(b"\x20\x06\0\0\x03\x21\0\x02")  # Accepted, with a Receive Maximum of 2.
+        sock.sendall(b"\x90\x06" + packet()[1][:2] + bytes(4))
+        sock.settimeout(0.5)
+        batches = []
+        while sum(batches) < 6:  # The key, and five configs.
+            numbers = list(publishes())
+            sock.sendall(b"".join(b"\x40\x02" + number for number in numbers))
+            batches.append(len(numbers))
+
+    assert max(batches) <= 2

@@ -146,3 +146,11 @@ def test_a_slower_relay_changes_the_plan_only_while_enough_of_the_file_is_left()
 
     assert replan(network, Job(200e3, 16384), before) is before
     assert replan(network, JOB, before) is not before
+
+
+def test_a_late_joiner_is_fed_by_a_holder_that_is_as_fast_as_the_root():
+    network = equal(3, holds=True)
+    before = plan(network, JOB)
+    network.nodes.append(Node("late", 10 * MBIT, reachable=False))
+
+    assert ROOT not in {tree["late"] for tree in replan(network, JOB, before).trees}

@@ -9,6 +9,7 @@ import logging
 import random
 import socket
 import ssl
+from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -26,6 +27,7 @@ log = logging.getLogger(__name__)
 KEEP_ALIVE_SECONDS = 60  # Costs under 1 MB a day.
 MAX_RETRY_SECONDS = 30
 HANDSHAKE_SECONDS = 10
+MAX_WINDOW = 2000
 HUNG_UP = "it closed the connection; it may have restarted or refused our certificate"
 NO_KEY = "the broker sends no key: its ACL denies it (see docs/own-broker.md), or the coordinator is away"
 SETTLED_SECONDS = 3  # Clones throw each other out sooner than this, and so keep backing off.
@@ -54,19 +56,40 @@ class Broker(Protocol):
     async def run(self, session: Session, listener: Listener) -> None: ...
 
 
+class _Window:
+    """MQTT 5 lets a broker limit unacknowledged messages and hang up on more. paho does not keep to that limit."""
+
+    def __init__(self, client: Client, size: int) -> None:
+        self._client, self._size = client, size
+        self._waiting: deque[tuple[str, bytes, int, bool]] = deque()
+        self._unacknowledged: set[int] = set()
+
+    def publish(self, topic: str, payload: bytes, qos: int, retain: bool) -> None:
+        self._waiting.append((topic, payload, qos, retain))
+        self._send()
+
+    def acknowledge(self, number: int) -> None:
+        self._unacknowledged.discard(number)
+        self._send()
+
+    def _send(self) -> None:
+        while self._waiting and len(self._unacknowledged) < self._size:
+            self._unacknowledged.add(self._client.publish(*self._waiting.popleft()).mid)
+
+
 class MqttBroker:
     """Keeps one connection up. Nothing is queued across connections: listeners say it all again in `on_connect`."""
 
     def __init__(self, settings: BrokerSettings, hosts: Callable[[], Sequence[str]], tls: ssl.SSLContext) -> None:
         self._settings, self._hosts, self._tls = settings, hosts, tls
-        self._client: Client | None = None
+        self._window: _Window | None = None
         self.connected = self._accepted = False
         self.problem = "not connected to the broker yet"
         self.local_host = ""
 
     def publish(self, topic: str, payload: bytes, *, retain: bool, qos: int = 1) -> None:
-        if self._client and self.connected:
-            self._client.publish(topic, payload, qos, retain)
+        if self._window and self.connected:
+            self._window.publish(topic, payload, qos, retain)
 
     async def run(self, session: Session, listener: Listener) -> None:
         clock = asyncio.get_running_loop().time
@@ -94,7 +117,7 @@ class MqttBroker:
         version = MQTTProtocolVersion.MQTTv5 if self._settings.protocol == "5" else MQTTProtocolVersion.MQTTv311
         client = Client(CallbackAPIVersion.VERSION2, session.client_id, protocol=version, reconnect_on_failure=False)
         client.tls_set_context(self._tls)
-        client.max_inflight_messages_set(0)
+        client.max_inflight_messages_set(0)  # The window does that.
         if self._settings.username:
             client.username_pw_set(self._settings.username, self._settings.password or None)
         if session.will:
@@ -128,10 +151,11 @@ class MqttBroker:
             if client._in_packet["remaining_length"] > 2 * MAX_MESSAGE_BYTES:  # paho has no limit of its own.
                 end("it sent an oversized packet")
 
-        def on_connect(_client: Client, _data: object, _flags: object, code: ReasonCode, _extra: object) -> None:
+        def on_connect(_client: Client, _data: object, _flags: object, code: ReasonCode, extra: object) -> None:
             if code.is_failure:
                 end(f"it refused us ({code}); check the credentials")
             else:
+                self._window = _Window(client, min(MAX_WINDOW, getattr(extra, "ReceiveMaximum", MAX_WINDOW)))
                 client.subscribe([(topic, 0) for topic in session.subscriptions])
 
         def on_subscribe(_client: Client, _data: object, _id: int, codes: list[ReasonCode], _extra: object) -> None:
@@ -143,7 +167,9 @@ class MqttBroker:
             self.connected, self._accepted, self.problem = True, True, ""
             listener.on_connect()
 
-        def on_publish(_client: Client, _data: object, _id: int, code: ReasonCode, _extra: object) -> None:
+        def on_publish(_client: Client, _data: object, number: int, code: ReasonCode, _extra: object) -> None:
+            if self._window and not ended.done():
+                self._window.acknowledge(number)
             if code.is_failure:
                 self._complain(f"the broker's ACL denied a publish ({code}); see docs/own-broker.md")
 
@@ -163,7 +189,6 @@ class MqttBroker:
         client.on_socket_unregister_write = lambda *_: None if ended.done() else loop.remove_writer(fd)  # type: ignore[assignment]
         client.on_socket_close = lambda *_: end(HUNG_UP)
         loop.add_reader(fd, read)
-        self._client = client
         try:
             while not (await asyncio.wait([ended], timeout=HANDSHAKE_SECONDS))[0]:
                 client.loop_misc()
@@ -175,7 +200,7 @@ class MqttBroker:
         finally:
             # With no DISCONNECT packet the broker sends our will, which is what others need to hear.
             end("stopped")
-            self._client = None
+            self._window = None
             sock.close()
 
     def _complain(self, problem: str) -> None:
