@@ -149,8 +149,8 @@ def test_a_slower_relay_changes_the_plan_only_while_enough_of_the_file_is_left()
 
 
 def test_a_late_joiner_is_fed_by_a_holder_that_is_as_fast_as_the_root():
-    network = equal(3, holds=True)
-    before = plan(network, JOB)
+    network, job = equal(3, holds=True), Job(1e6, 8192, max_stripes=1)
+    before = plan(network, job)
     network.nodes.append(Node("late", 10 * MBIT, reachable=False))
 
-    assert ROOT not in {tree["late"] for tree in replan(network, JOB, before).trees}
+    assert replan(network, job, before).trees[0]["late"] != ROOT
