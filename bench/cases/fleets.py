@@ -2,6 +2,7 @@
 
 import random
 import time
+from dataclasses import replace
 
 from bench import rivals
 from bench.cases.broadcast import OF_BOUND
@@ -32,7 +33,13 @@ def other_fleets():
     scattered = [Link(15), *(Link(round(rng.lognormvariate(1.8, 0.8), 1), nat=rng.random() < 0.2) for _ in range(24))]
     with Net(scattered) as net, running(net) as fleet:
         times = [seconds / bound(scattered, 7e6) for seconds in _rounds(fleet, 7e6, 3)]
+        swarm = rivals.best_swarm(net, fleet.random_file(7e6)) / bound(scattered, 7e6)
     what = "24 scattered uplinks, a fifth behind NAT, 7 MB, third round"
+    yield Figure(what, times[2], OF_BOUND, beside=f"first round {times[0]:.2f}, libtorrent {swarm:.2f}")
+    far = [replace(link, delay_ms=10) for link in mixed(12, root=20)]
+    with Net(far) as net, running(net) as fleet:
+        times = [seconds / bound(far, 6e6) for seconds in _rounds(fleet, 6e6, 3)]
+    what = "12 uplinks of 2 to 20 Mbit/s, a 40 ms round trip, 6 MB, third round"
     yield Figure(what, times[2], OF_BOUND, beside=f"first round {times[0]:.2f}")
     with Net([Link(10), Link(10, 2), *uniform(14)]) as net, running(net) as fleet:
         fleet.publish(fleet.random_file(2e6))

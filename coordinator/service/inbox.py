@@ -129,11 +129,12 @@ class Inbox:
             self._suspect(accused, live)
             self._unsettle(live, f"{device.id} reported {report.kind} of {accused.id}")
 
-    def _suspect(self, sender: Device, live: Round) -> None:
-        """A child gets nothing from it. If neither do we, it is gone."""
-        if now() > sender.report_due and not sender.silent:
+    def _suspect(self, sender: Device, live: Round) -> bool:
+        """A child gets nothing from it. If neither do we, it is gone. Returns whether that is news."""
+        if is_gone := now() > sender.report_due and not sender.silent:
             sender.silent = True
             self._unsettle(live, f"{sender.id} fell silent")
+        return is_gone
 
     def _record(self, device: Device, report: ErrorReport) -> None:
         self.error_counts[report.kind] += 1
@@ -147,8 +148,9 @@ class Inbox:
         live = self._rounds.live.get(speaker.facts.target) if speaker else None
 
         for flow in flows:
-            if live and not flow.size and flow.sender in live.members:
-                self._suspect(live.members[flow.sender], live)
+            sender = live.members.get(flow.sender) if live and not flow.size else None
+            if live and speaker and sender and self._suspect(sender, live):  # The repair forestalls the child's report.
+                self._record(speaker, ErrorReport(0, live.number, Kind.PARENT_LOST, None, sender.id, "it is silent"))
 
         def audience(sender: str, lan: bool) -> Set[str]:
             return live.audience(sender, lan, now()) if live else set()

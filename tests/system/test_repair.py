@@ -44,6 +44,7 @@ def test_the_subtree_of_a_bad_relay_still_finishes(make_fleet, fault, broker_dow
 
     if broker_down:
         fleet.broker.start()
+    if broker_down or fault == "frozen":
         until(lambda: {"d1"} == {error.sender for error in fleet.errors(REPORTED_AS[fault])})
     assert {error.sender for error in fleet.errors("bad_chunk")} <= {"d1"}  # Nobody passed a bad chunk on.
     until(lambda: set(OTHERS) <= set(delivery.wait(quorum=4, timeout=1).delivered))
