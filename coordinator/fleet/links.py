@@ -15,7 +15,7 @@ GROWTH = 1.5
 Audience = Callable[[str, bool], Set[str]]  # Who should be hearing from a sender, inside its site or outside.
 
 
-class Links:
+class LinkRates:
     def __init__(self, fleet: Fleet) -> None:
         self._fleet = fleet
         self._root_was_full: Total | None = None

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from coordinator.fleet.device import Device
 from coordinator.fleet.fleet import Fleet
 from coordinator.fleet.links import GUESSED_LAN_UP, GUESSED_UP
-from coordinator.planning.model import Network, Node
+from coordinator.planning.model import Network, Node, same_site
 from coordinator.planning.rates import Gauge, classes
 from treecast_core.protocol.messages import Kind
 
@@ -24,7 +24,7 @@ def picture(fleet: Fleet, members: Iterable[Device], round_number: int, sha256: 
     def node(device: Device) -> Node:
         facts, name, limit = device.facts, device.id, device.facts.upload_limit or math.inf
         is_fit = blame.failures[name] < ENOUGH_ACCUSERS and now < device.report_due
-        up = rates.of(facts.up, facts.upload_limit or rates.usual)
+        up = rates.of(facts.up, rates.usual) if facts.up.rate else facts.upload_limit or rates.usual
         return Node(
             name,
             up=min(up, limit) if is_fit and not device.enrolment.metered else 0,
@@ -56,13 +56,13 @@ class _Rates:
         is_rough = fleet.totals.root_up.is_rough and not fleet.root_limit
         self.root = min((self._rough if is_rough else self._firm)[root], fleet.root_limit or math.inf)
 
-    def of(self, gauge: Gauge, otherwise: float) -> float:
+    def of(self, gauge: Gauge, usual: float) -> float:
         if not (rate := gauge.cautious_rate):
-            return otherwise
+            return usual
         if not gauge.is_rough:
             return self._firm[rate]
         # It takes firm evidence to be given more children than the others.
-        return max(min(self._rough[rate], self.usual), self._rough[rate] / 2)
+        return max(min(self._rough[rate], usual), self._rough[rate] / 2)
 
 
 class _Blame:
@@ -76,9 +76,7 @@ class _Blame:
         self.edges = {(accused.id, accuser.id) for accused, accuser, _ in charges}
         self.complaints = Counter(accuser.id for _, accuser, _ in charges)
         # One that cannot dial its neighbours is not on their LAN after all.
-        self.cut_off = Counter(
-            accuser.id for accused, accuser, dial in charges if dial and accuser.site == accused.site
-        )
+        self.cut_off = Counter(accuser.id for accused, accuser, dial in charges if dial and same_site(accuser, accused))
         credible = [
             (accused.id, dial) for accused, accuser, dial in charges if self.complaints[accuser.id] < MAX_COMPLAINTS
         ]

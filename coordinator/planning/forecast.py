@@ -13,6 +13,7 @@ from treecast_core.protocol.names import ROOT
 class Forecast:
     seconds: float
     relay_seconds: float  # Without the slow downlinks of leaves, which no plan can help.
+    relay_pace: float
     limit: str
     limit_rate: float
 
@@ -22,7 +23,7 @@ def forecast(network: Network, job: Job, plan: Plan) -> Forecast:
     edges = [(nodes[parent], nodes[child]) for tree in plan.trees for child, parent in tree.items()]
     load = Counter((parent.id, same_site(parent, child)) for parent, child in edges if not child.holds)
     if not load:
-        return Forecast(0, 0, "nothing: every device has the file or is away", 0)
+        return Forecast(0, 0, 0, "nothing: every device has the file or is away", 0)
     stripes, deepest = len(plan.trees), max(max(depths_in(tree, nodes).values()) for tree in plan.trees)
     # For each link: the pace of the whole file that it allows, its own rate, its owner and its kind.
     links = []
@@ -34,7 +35,7 @@ def forecast(network: Network, job: Job, plan: Plan) -> Forecast:
     leaves = [(node.down, node.down, node.id, "downlink") for node in network.nodes if not node.holds]
     relay_pace, (pace, rate, owner, kind) = min(links)[0], min(links + leaves)
     relay_seconds = transfer_seconds(job, stripes, relay_pace / stripes, deepest, network.round_trip)
-    return Forecast(max(relay_seconds, job.size / pace), relay_seconds, f"the {kind} of {owner}", rate)
+    return Forecast(max(relay_seconds, job.size / pace), relay_seconds, relay_pace, f"the {kind} of {owner}", rate)
 
 
 def bound_seconds(network: Network, size: float) -> float:

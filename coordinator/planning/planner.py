@@ -15,6 +15,7 @@ SLOW_DOWNLINK = 0.8
 LAN_MARGIN = 1.5
 WORTHWHILE_SHARE = 0.92
 WORTHWHILE_SECONDS = 0.4
+OUTGROWN = 1.5
 NEW_LINK_ROUND_TRIPS = 7
 ROUTE_BYTES = 300
 
@@ -25,16 +26,18 @@ def plan(network: Network, job: Job) -> Plan:
 
 def replan(network: Network, job: Job, current: Plan) -> Plan:
     """Keeps the plan, mends it or starts afresh. Each step must be clearly faster than the one before."""
-    choices = [current] if _still_fits(network, current) else []
-    if job.topology == "striped":
-        choices.append(_striped(network, job, current))
-    best, *others = *choices, plan(network, job)
-    best_seconds = forecast(network, job, best).relay_seconds
-    for other in others:
-        seconds = forecast(network, job, other).relay_seconds
-        if seconds < WORTHWHILE_SHARE * best_seconds - _price(network, current, other):
-            best, best_seconds = other, seconds
-    return best
+    fresh = plan(network, job)
+    mended = _striped(network, job, current) if job.topology == "striped" else fresh
+    best = mended
+    if _still_fits(network, job, current):
+        best = replace(current, unit=min(current.unit, mended.unit))
+    expected = forecast(network, job, best)
+    for other in (mended, fresh):
+        offered = forecast(network, job, other)
+        if offered.relay_seconds < WORTHWHILE_SHARE * expected.relay_seconds - _price(network, current, other):
+            best, expected = other, offered
+    unit = expected.relay_pace / len(best.trees)  # The same trees may carry more than they were planned to.
+    return replace(best, unit=unit) if unit > OUTGROWN * best.unit else best
 
 
 def _price(network: Network, current: Plan, new: Plan) -> float:
@@ -117,11 +120,16 @@ def _obstacle(network: Network, parent: Node, child: Node) -> str:
     return "that edge has failed" if (parent.id, child.id) in network.broken else ""
 
 
-def _still_fits(network: Network, current: Plan) -> bool:
-    """Whether it covers just the devices that are there, by edges that may all be used."""
+def _still_fits(network: Network, job: Job, current: Plan) -> bool:
+    """Whether it covers just the devices that are there, by edges that may all be used, and enters each site once."""
     nodes = {node.id: node for node in network.nodes}
-    return nodes.keys() == current.trees[0].keys() and not any(
-        parent != ROOT and not nodes[child].holds and _obstacle(network, nodes[parent], nodes[child])
-        for tree in current.trees
-        for child, parent in tree.items()
-    )
+    if nodes.keys() != current.trees[0].keys():
+        return False
+    for tree in current.trees:
+        edges = [(nodes.get(parent), nodes[child]) for child, parent in tree.items() if not nodes[child].holds]
+        entries = [child.site for parent, child in edges if child.site and not same_site(parent, child)]
+        if job.topology == "striped" and len(set(entries)) < len(entries):
+            return False
+        if any(parent and _obstacle(network, parent, child) for parent, child in edges):
+            return False
+    return True

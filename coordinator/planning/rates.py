@@ -3,6 +3,7 @@
 import math
 import statistics
 from bisect import bisect_left, bisect_right
+from collections import Counter
 from collections.abc import Iterable, Set
 from dataclasses import dataclass, replace
 
@@ -23,7 +24,7 @@ BEHIND, FAR_BEHIND = 0.8, 0.3
 ENOUGH_STRIKES = 4
 FULL_SHARE = 0.3  # A full uplink holds back much of what it carries, not just one thin flow.
 MIN_RATE = 1000
-STRAGGLER_SECONDS = 1.4
+STRAGGLER_REPORTS = 3
 FAIR_SECONDS, FAIR_BYTES = 0.3, 128 << 10  # A few frames more or less must not matter.
 AMPLE_BYTES = 1 << 20  # On a fast link this much will do, however short.
 
@@ -77,7 +78,9 @@ class Downlink(msgspec.Struct, array_like=True):
     strikes: int = 0
 
     def saw(self, intake: int, *, all_limited: bool) -> None:
-        self.strikes *= all_limited
+        """A little more than the known rate corrects it. Much more shows that it was no limit."""
+        if not all_limited:
+            self.strikes = 0
         if self.rate and intake > self.rate:
             self.rate = intake if intake * SAME < self.rate else None
 
@@ -126,6 +129,7 @@ class Tally:
         self.audience = audience
         self._sightings: dict[str, Sighting] = {}
         self._covered: set[str] = set()
+        self._reports: Counter[str] = Counter()
         self._typical_rate = 0
 
     def add(self, receiver: str, sighting: Sighting, known_rate: int | None) -> Total | None:
@@ -133,21 +137,28 @@ class Tally:
         if (earlier := self._sightings.get(receiver)) and not flow.probe:
             flow = _joined(earlier.flow, flow)
         self._sightings[receiver] = replace(sighting, flow=flow)
+        self._reports[receiver] += 1
         if flow.microseconds >= FAIR_SECONDS * 1e6 or flow.size >= AMPLE_BYTES:
             self._covered.add(receiver)
         if not self.audience <= self._covered:
-            if self._typical_rate and flow.microseconds > STRAGGLER_SECONDS * 1e6:  # Its siblings have finished.
-                sighting.compare(self._typical_rate)
+            if self._typical_rate and self._is_straggler(receiver):
+                sighting.compare(self._typical_rate)  # With what its siblings got before they finished.
             return None
         batch = [self._sightings[name] for name in self._covered]
         rates = [each.flow.rate for each in batch]
         seconds = statistics.median(each.flow.microseconds for each in batch) / 1e6
         if max(sum(rates), known_rate or 0) * seconds < FAIR_BYTES:
             return None
-        self._sightings, self._covered, self._typical_rate = {}, set(), statistics.median_high(rates)
+        self._sightings, self._covered, self._reports = {}, set(), Counter()
+        self._typical_rate = statistics.median_high(rates)
         for each in batch:
             each.compare(self._typical_rate)
         return _total(batch)
+
+    def _is_straggler(self, receiver: str) -> bool:
+        """It goes on reporting, and none of the others does."""
+        others = (count for name, count in self._reports.items() if name != receiver)
+        return self._reports[receiver] >= STRAGGLER_REPORTS and all(count <= 1 for count in others)
 
 
 def _joined(earlier: Flow, later: Flow) -> Flow:

@@ -27,7 +27,7 @@ STRAIGHT_FROM_ROOT = (Route((Peer(ROOT),), (), 1),)
 class Placer:
     def __init__(self, live: Round, network: Network, root_coder_speed: int, *, rates_known: bool) -> None:
         self._round, self._root_coder_speed, self._rates_known = live, root_coder_speed, rates_known
-        self._plan = live.record.plan
+        self._plan, self._broken = live.record.plan, network.broken
         self._nodes = {node.id: node for node in network.nodes}
         self._children = [children_of(tree) for tree in self._plan.trees]
         self._depths = [depths_in(tree, self._nodes) for tree in self._plan.trees]
@@ -40,7 +40,7 @@ class Placer:
         live, node = self._round, self._nodes.get(device.id)
         stripes = range(len(self._plan.trees))
         routes = tuple(self._route(node, stripe) for stripe in stripes) if node else STRAIGHT_FROM_ROOT
-        pace = min(self._plan.unit * len(stripes), device.facts.down.rate or math.inf)
+        pace = min(self._plan.unit * len(stripes), node.down if node else math.inf)
         return Place(
             live.config_sha256,
             live.number,
@@ -70,7 +70,8 @@ class Placer:
     def _route(self, node: Node, stripe: int) -> Route:
         tree, members = self._plan.trees[stripe], self._round.members
         parents = [tree[node.id]]
-        if (elder := self._nodes.get(tree.get(parents[0], ROOT))) and _may_feed(elder, node):
+        elder = self._nodes.get(tree.get(parents[0], ROOT))
+        if elder and _may_feed(elder, node) and (elder.id, node.id) not in self._broken:
             parents.append(elder.id)
         peers = [Peer(name, members[name].addresses_from(node.site)) for name in parents if name != ROOT]
         children = self.children(node.id, stripe)[:MAX_CHILDREN]

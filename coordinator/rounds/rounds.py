@@ -14,6 +14,7 @@ from msgspec import msgpack
 from coordinator.control import Publish, Started
 from coordinator.fleet.device import Device
 from coordinator.fleet.picture import picture
+from coordinator.fleet.views import mbit
 from coordinator.planning import planner
 from coordinator.planning.forecast import bound_seconds, forecast
 from coordinator.planning.model import Network, Plan, Topology
@@ -69,14 +70,9 @@ class Rounds:
             job = replace(job, max_stripes=2)  # Finer cuts would fit guesses, and few flows give clearer probes.
         plan = planner.plan(network, job)
         expected = forecast(network, job, plan)
-        limit = (
-            f"{expected.limit} ({expected.limit_rate * 8 / 1e6:.3g} Mbit/s)" if expected.limit_rate else expected.limit
-        )
-        return (
-            network,
-            plan,
-            Started(0, sha.hex(), appraisal.size, len(recipients), plan.notes, expected.seconds, limit, []),
-        )
+        limit = expected.limit + (f" ({mbit(expected.limit_rate):.3g} Mbit/s)" if expected.limit_rate else "")
+        started = Started(0, sha.hex(), appraisal.size, len(recipients), plan.notes, expected.seconds, limit, [])
+        return network, plan, started
 
     async def publish(self, request: Publish, fd: int) -> Started:
         recipients, snapshots = self._fleet.select(request), self._service.snapshots

@@ -16,7 +16,7 @@ from coordinator.service.service import Service
 from treecast_core.errors import TreecastError
 from treecast_core.protocol.mqtt import MqttBroker
 from treecast_core.relay.content.coding import measure_speed
-from treecast_core.relay.wire.tcp import TlsNetwork
+from treecast_core.relay.wire.tcp import TlsTransport
 from treecast_core.system import daemon, sockets
 from treecast_core.system.cli import command_line
 from treecast_core.system.files import COORDINATOR, sole_owner
@@ -43,14 +43,14 @@ async def serve(folder: Path, *, run_broker: bool) -> None:
             chosen.broker, lambda: chosen.broker.hosts or ["127.0.0.1"], credentials.broker_context(chosen.broker)
         )
         is_local = sockets.is_loopback(chosen.host)
-        network = TlsNetwork(
+        transport = TlsTransport(
             credentials, sockets.listen(chosen.relay_port, f"relay_port in {where}"), MAX_HANDSHAKES, lambda: is_local
         )
         join_listener = sockets.listen(chosen.join_port, f"join_port in {where}") if chosen.join_port else None
         if own_broker:
             await own_broker.start()
         service = Service(
-            folder, chosen, registry, broker, network, (registry_disk, model_disk), measure_speed(encoding=True)
+            folder, chosen, registry, broker, transport, (registry_disk, model_disk), measure_speed(encoding=True)
         )
 
         async def handle(request: control.Request, files: list[int]) -> object:

@@ -155,5 +155,5 @@ class Inbox:
         def audience(sender: str, lan: bool) -> Set[str]:
             return live.audience(sender, lan, now()) if live else set()
 
-        if self._service.links.learn(receiver, flows, audience):
+        if self._service.rates.learn(receiver, flows, audience):
             self._unsettle(live, RATES_MOVED)

@@ -16,7 +16,7 @@ from treecast_core.relay.content.share import Share
 from treecast_core.relay.host import Absent
 from treecast_core.relay.node import Relay
 from treecast_core.relay.wire.frames import Checkup, Diagnosis, Frame
-from treecast_core.relay.wire.link import Link, Network
+from treecast_core.relay.wire.link import Link, Transport
 from treecast_core.system.daemon import Tasks, now
 
 if TYPE_CHECKING:
@@ -32,11 +32,11 @@ BUFFERED_BYTES = 64 << 10  # Of what a link was given, about this much may not h
 
 
 class Root(Relay):
-    def __init__(self, service: "Service", network: Network, tasks: Tasks, disk: Executor) -> None:
+    def __init__(self, service: "Service", transport: Transport, tasks: Tasks, disk: Executor) -> None:
         self.trust = Trust(service.settings.fleet, b"", service.signer.public_key)
         self._service, self._disk = service, disk
         self._counted_at, self._counted = now(), 0
-        super().__init__(self, network, tasks, CACHE_BYTES, service.fleet.root_limit)
+        super().__init__(self, transport, tasks, CACHE_BYTES, service.fleet.root_limit)
 
     def share_for(self, round_number: int) -> Share | Absent:
         live = self._service.rounds.live.get(round_number)
@@ -85,8 +85,8 @@ class Root(Relay):
         """Children of an ample root finish their stripes too soon to report on it, and its own count is trustworthy."""
         fleet, rounds = self._service.fleet, self._service.rounds
         if (known := fleet.totals.root_up.rate) and surely_sent / seconds > SURGE * known:
-            self._service.links.note_root(
-                Total(int(surely_sent / seconds), surely_sent, full=False, receivers=len(self._links))
+            self._service.rates.note_root(
+                Total(int(surely_sent / seconds), surely_sent, full=False, receivers=self.upload.receivers)
             )
             for live in rounds.live.values():
                 rounds.steering.unsettle(live, "the coordinator's uplink has more to give")

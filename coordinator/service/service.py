@@ -10,7 +10,7 @@ from coordinator.admin.signer import Signer
 from coordinator.control import FleetView, Publish, Standing, Started, Watch
 from coordinator.fleet.device import Device
 from coordinator.fleet.fleet import Fleet
-from coordinator.fleet.links import Links
+from coordinator.fleet.links import LinkRates
 from coordinator.fleet.views import fleet_view, problem_of
 from coordinator.registry import Registry
 from coordinator.rounds.round import Round
@@ -25,7 +25,7 @@ from coordinator.settings import CoordinatorSettings
 from treecast_core.protocol.mqtt import Broker, Session
 from treecast_core.protocol.names import ROOT, Topics
 from treecast_core.relay.content.chunks import is_damaged
-from treecast_core.relay.wire.link import Network
+from treecast_core.relay.wire.link import Transport
 from treecast_core.system.daemon import Tasks, now
 from treecast_core.system.settings import payload_rate
 from treecast_core.system.tls import fingerprint
@@ -42,7 +42,7 @@ class Service:
         settings: CoordinatorSettings,
         registry: Registry,
         broker: Broker,
-        network: Network,
+        transport: Transport,
         disks: tuple[Executor, Executor],
         coder_speed: int,
     ) -> None:
@@ -52,10 +52,10 @@ class Service:
         self.signer, self.snapshots = Signer.load(folder), Snapshots(folder)
         self.fleet = Fleet(registry.devices(), registry.totals(), payload_rate(settings.upload_limit_mbit))
         self.ledger = Ledger(registry, disks[0], self.fleet)
-        self.links, self.tasks = Links(self.fleet), Tasks()
+        self.rates, self.tasks = LinkRates(self.fleet), Tasks()
         self.rounds = Rounds(self)
-        self.root = Root(self, network, self.tasks, disks[1])
-        self.survey = Survey(self, network, self.tasks)
+        self.root = Root(self, transport, self.tasks, disks[1])
+        self.survey = Survey(self, transport, self.tasks)
         self.announcer, self.inbox = Announcer(self), Inbox(self)
         self.revocations = registry.revocations()
         self.root.trust.revoked = dict.fromkeys(map(fingerprint, self.revocations))

@@ -1,4 +1,4 @@
-"""Finds out which devices can be dialled, and how much the root can send. Both happen between rounds."""
+"""Finds out which devices can be dialled, and how much the root can send."""
 
 import asyncio
 import math
@@ -13,7 +13,7 @@ from coordinator.rounds.round import Round
 from treecast_core.protocol.messages import Flow
 from treecast_core.protocol.names import ROOT
 from treecast_core.relay.sending.outlet import PROBE_SECONDS
-from treecast_core.relay.wire.link import Link, Network
+from treecast_core.relay.wire.link import Link, Transport
 from treecast_core.relay.wire.meter import MAX_PROBE_SECONDS
 from treecast_core.system.daemon import Tasks, now, wait_for
 
@@ -30,9 +30,9 @@ SLOWEST_LIKELY_DOWNLINK = 200_000
 
 
 class Survey:
-    def __init__(self, service: "Service", network: Network, tasks: Tasks) -> None:
+    def __init__(self, service: "Service", transport: Transport, tasks: Tasks) -> None:
         self._rates: dict[str, int] | None = None  # What each device saw of the probe that is under way.
-        self._service, self._network, self._tasks = service, network, tasks
+        self._service, self._transport, self._tasks = service, transport, tasks
         self._queue: asyncio.Queue[Device] = asyncio.Queue()
         self._pending: dict[str, float] = {}
         self._checked_at: dict[str, float] = {}
@@ -64,7 +64,7 @@ class Survey:
             before = facts.reachable, facts.reached_at
             try:
                 async with asyncio.timeout(DIAL_SECONDS):
-                    link = await self._network.dial(self._service.root, device.id, addresses)
+                    link = await self._transport.dial(self._service.root, device.id, addresses)
                 found = not link.closed, link.remote
             except OSError:
                 found = False, ("", 0)
@@ -139,7 +139,7 @@ class Survey:
             if sum(rates) < GROWTH * sum(before) or not rates:
                 break
             size, intake = int(sum(rates) * PROBE_SECONDS), statistics.median_high(rates)
-            self._service.links.note_root(Total(sum(rates), size, True, True, intake, len(rates)))
+            self._service.rates.note_root(Total(sum(rates), size, True, True, intake, len(rates)))
             if max(before := rates) < SLOWEST_LIKELY_DOWNLINK:
                 break
         totals.surveyed_devices = len(devices)

@@ -21,7 +21,7 @@ from treecast_core.relay.content.chunks import is_damaged
 from treecast_core.relay.content.share import Share
 from treecast_core.relay.host import Absent
 from treecast_core.relay.node import Relay
-from treecast_core.relay.wire.link import Network
+from treecast_core.relay.wire.link import Transport
 from treecast_core.system.daemon import Tasks
 from treecast_core.system.settings import payload_rate
 
@@ -39,7 +39,7 @@ class Agent:
         self,
         memory: Memory,
         broker: Broker,
-        network: Network,
+        transport: Transport,
         disk: Executor,
         locate: Callable[[], Whereabouts],
         coder_speed: int,
@@ -51,7 +51,7 @@ class Agent:
         self._topics = Topics(self._settings.fleet)
         self._upload_limit = payload_rate(self._settings.upload_limit_mbit)
         self._tasks = Tasks()
-        self.relay = Relay(self, network, self._tasks, CACHE_BYTES, self._upload_limit)
+        self.relay = Relay(self, transport, self._tasks, CACHE_BYTES, self._upload_limit)
         self._reporter = Reporter(broker, self._topics, self._settings.id, self._state)
         self._whereabouts: Whereabouts = ((), b"")
         self._greeted_from: Whereabouts | None = None

@@ -16,7 +16,7 @@ from treecast_core.errors import UsageError
 from treecast_core.protocol.mqtt import MqttBroker
 from treecast_core.protocol.names import RELAY_PORT
 from treecast_core.relay.content.coding import measure_speed
-from treecast_core.relay.wire.tcp import TlsNetwork
+from treecast_core.relay.wire.tcp import TlsTransport
 from treecast_core.system import daemon, sockets
 from treecast_core.system.bundle import SETTINGS_FILE, device_credentials
 from treecast_core.system.files import AGENT, SHARED, sole_owner, write_atomically
@@ -40,15 +40,15 @@ async def serve(folder: Path) -> None:
             return not broker.local_host or sockets.parse_ip(broker.local_host).is_loopback
 
         def locate() -> tuple[tuple[tuple[str, int], ...], bytes]:
-            addresses = location.addresses(broker.local_host, network.port, chosen.announced(network.port))
+            addresses = location.addresses(broker.local_host, transport.port, chosen.announced(transport.port))
             return addresses, b"" if is_local() else location.lan_fingerprint()
 
-        network = TlsNetwork(credentials, _listen(chosen, folder), MAX_HANDSHAKES, is_local)
+        transport = TlsTransport(credentials, _listen(chosen, folder), MAX_HANDSHAKES, is_local)
         if Models(folder).device_id != chosen.id:
             with suppress(OSError):  # A bad disk is reported with the first round.
                 write_atomically(folder / ID_FILE, f"{chosen.id}\n".encode(), SHARED)
-        agent = Agent(memory, broker, network, disk, locate, measure_speed(encoding=False))
-        log.info("Device %s of fleet %s relays on port %d", chosen.id, chosen.fleet, network.port)
+        agent = Agent(memory, broker, transport, disk, locate, measure_speed(encoding=False))
+        log.info("Device %s of fleet %s relays on port %d", chosen.id, chosen.fleet, transport.port)
         daemon.notify("READY=1")
         await agent.run()
 

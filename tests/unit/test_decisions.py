@@ -3,15 +3,15 @@ import pytest
 from coordinator.api import quorum_count
 from coordinator.cli import text
 from coordinator.fleet.fleet import Fleet
-from coordinator.fleet.links import Links
+from coordinator.fleet.links import LinkRates
 from coordinator.fleet.views import fleet_view
 from coordinator.planning.rates import Downlink, Gauge, Sighting, Tally, Total, classes
 from coordinator.records import Enrolment, Facts, Totals
 from treecast_core.protocol.messages import Flow, Held, decode, encode
-from treecast_core.relay.receiving.patience import Path, Verdict, Watch
+from treecast_core.relay.receiving.patience import Verdict, Watch, Way
 from treecast_core.relay.wire.meter import RAMP_ROUND_TRIPS, Meter
 
-FAST = Path(rate=600_000, round_trip=0.001, depth=1, chunk_size=16384)
+FAST = Way(rate=600_000, round_trip=0.001, depth=1, chunk_size=16384)
 
 
 def test_heartbeats_do_not_excuse_a_parent_that_sends_no_chunks():
@@ -21,9 +21,9 @@ def test_heartbeats_do_not_excuse_a_parent_that_sends_no_chunks():
 
 
 def test_slow_distant_and_deep_paths_get_more_time():
-    assert Watch(0, 0).judge(Path(16_000, 0.001, 1, 8192), now=5) is Verdict.KEEP
-    assert Watch(0, 0).judge(Path(600_000, 0.3, 1, 8192), now=4) is Verdict.KEEP
-    assert Watch(9, 0).judge(Path(600_000, 0.001, 3, 8192), now=9) is Verdict.KEEP
+    assert Watch(0, 0).judge(Way(16_000, 0.001, 1, 8192), now=5) is Verdict.KEEP
+    assert Watch(0, 0).judge(Way(600_000, 0.3, 1, 8192), now=4) is Verdict.KEEP
+    assert Watch(9, 0).judge(Way(600_000, 0.001, 3, 8192), now=9) is Verdict.KEEP
 
 
 def test_a_trickle_runs_out_of_credit_and_a_fair_rate_never_does():
@@ -134,7 +134,7 @@ def test_slow_start_is_not_taken_for_a_slow_link(round_trip):
 
 def test_only_more_children_getting_more_shows_that_downlinks_were_the_limit():
     def typical_down_after(receivers):
-        links = Links(fleet := fleet_of([]))
+        links = LinkRates(fleet := fleet_of([]))
         links.note_root(Total(800_000, 10**6, True, intake=400_000, receivers=2))
         links.note_root(Total(3_200_000, 10**6, True, intake=400_000, receivers=receivers))
         return fleet.totals.typical_down.rate
@@ -159,3 +159,22 @@ def test_a_short_pause_between_rounds_does_not_count_as_sending_time():
             meter.arrived(10_000, start + step / 100, True, now=start + step / 100)
 
     assert meter.take("a", now=2.5).rate == pytest.approx(10**6, rel=0.02)
+
+
+def test_children_that_slow_down_together_keep_their_downlinks_when_a_third_has_finished():
+    tally, downlinks = Tally({"a", "b", "c"}), {name: Downlink() for name in "abc"}
+    for names, size in [("abc", 500_000), *[("ab", 100_000)] * 6]:
+        for name in names:
+            tally.add(name, Sighting(Flow("p", size, 500_000, True), 2 * size, True, downlinks[name]), None)
+
+    assert [downlink.rate for downlink in downlinks.values()] == [None] * 3
+
+
+def test_a_link_that_was_overdue_before_its_first_chunk_is_still_measured():
+    meter = Meter(0.01)
+    meter.expect(now=0)
+    meter.take("a", now=2, overdue_after=1)
+    for step in range(1, 11):
+        meter.arrived(10_000, step / 10, True, now=2 + step / 10)
+
+    assert meter.take("a", now=3).rate == pytest.approx(100_000)

@@ -144,8 +144,8 @@ def test_a_slower_relay_changes_the_plan_only_while_enough_of_the_file_is_left()
     before = plan(network, JOB)
     network.nodes[0] = replace(network.nodes[0], up=5 * MBIT)
 
-    assert replan(network, Job(200e3, 16384), before) is before
-    assert replan(network, JOB, before) is not before
+    assert replan(network, Job(200e3, 16384), before).trees == before.trees
+    assert replan(network, JOB, before).trees != before.trees
 
 
 def test_a_late_joiner_is_fed_by_a_holder_that_is_as_fast_as_the_root():
@@ -154,3 +154,21 @@ def test_a_late_joiner_is_fed_by_a_holder_that_is_as_fast_as_the_root():
     network.nodes.append(Node("late", 10 * MBIT, reachable=False))
 
     assert replan(network, job, before).trees[0]["late"] != ROOT
+
+
+@pytest.mark.parametrize("factor", [0.03, 30])
+def test_the_planned_rate_follows_the_links_when_the_trees_stay(factor):
+    before = plan(equal(20), JOB)
+    network = Network(10 * MBIT * factor, [replace(node, up=node.up * factor) for node in equal(20).nodes])
+
+    after = replan(network, JOB, before)
+
+    assert after.unit * len(after.trees) == pytest.approx(10 * MBIT * factor, rel=0.01)
+
+
+def test_devices_that_turn_out_to_share_a_site_get_one_copy_between_them():
+    before = plan(Network(1000 * MBIT, equal(20, reachable=False).nodes), JOB)
+
+    after = replan(Network(1000 * MBIT, equal(20, reachable=False, site="a", lan_up=100 * MBIT).nodes), JOB, before)
+
+    assert [list(tree.values()).count(ROOT) for tree in after.trees] == [1] * len(after.trees)

@@ -11,7 +11,7 @@ from treecast_core.relay.host import Host
 from treecast_core.relay.receiving.download import Download
 from treecast_core.relay.sending.upload import Upload
 from treecast_core.relay.wire.frames import Chunk, Decline, Frame, Hashes, Heartbeat, Padding, Subscribe, Unsubscribe
-from treecast_core.relay.wire.link import Link, Network
+from treecast_core.relay.wire.link import Link, Transport
 from treecast_core.system.daemon import Tasks, now, return_free_memory, wait_for
 
 TICK_SECONDS = 0.25
@@ -33,10 +33,10 @@ class _Dialling:
 
 
 class Relay:
-    def __init__(self, host: Host, network: Network, tasks: Tasks, cache_bytes: int, upload_limit: int) -> None:
+    def __init__(self, host: Host, transport: Transport, tasks: Tasks, cache_bytes: int, upload_limit: int) -> None:
         self.upload = Upload(host, cache_bytes, upload_limit)
         self.download: Download | None = None
-        self._host, self._network, self._tasks = host, network, tasks
+        self._host, self._transport, self._tasks = host, transport, tasks
         self._links: dict[str, list[Link]] = {}
         self._dialling: dict[str, _Dialling] = {}
         self._calls: dict[str, tuple[Addresses, float]] = {}
@@ -44,7 +44,7 @@ class Relay:
         self._probe_by = 0.0
         self._idle = False
         self._stirred = asyncio.Event()
-        tasks.spawn(network.serve(self))
+        tasks.spawn(transport.serve(self))
         tasks.spawn(self.upload.run())
         tasks.spawn(self._tick_forever())
 
@@ -77,7 +77,7 @@ class Relay:
 
     async def _dial(self, peer: str, addresses: Addresses, state: _Dialling) -> None:
         try:
-            await self._network.dial(self, peer, addresses)
+            await self._transport.dial(self, peer, addresses)
             state.pause = MIN_REDIAL_SECONDS
         except OSError as error:
             state.pause = min(MAX_REDIAL_SECONDS, 1.5 * state.pause)

@@ -12,7 +12,7 @@ from treecast_core.relay.host import ReceivingHost
 from treecast_core.relay.receiving.decoder import Decoder
 from treecast_core.relay.receiving.feed import Feed
 from treecast_core.relay.receiving.parents import Parents
-from treecast_core.relay.receiving.patience import Path, Verdict, Watch
+from treecast_core.relay.receiving.patience import Verdict, Watch, Way
 from treecast_core.relay.wire.frames import MAX_DATA_FRAME, Chunk, Hashes, Subscribe
 from treecast_core.relay.wire.link import Link
 from treecast_core.system.daemon import now
@@ -206,7 +206,7 @@ class Download:
         return bool(self._share.missing)
 
     def overdue_after(self) -> dict[Link, float]:
-        return {feed.link: self._path(feed).overdue for feed in self._waiting() if feed.link}
+        return {feed.link: self._way(feed).overdue for feed in self._waiting() if feed.link}
 
     def unlinked(self) -> list[Flow]:
         """Parents that cannot even finish a handshake have sent us nothing, which also says something."""
@@ -214,7 +214,7 @@ class Download:
             Flow(feed.peer.id, 0, int(waited * 1e6), limited=True)
             for feed in self._waiting()
             if not feed.link
-            and (waited := now() - feed.watch.last_heard) > PARENT_DIAL_SECONDS + self._path(feed).overdue
+            and (waited := now() - feed.watch.last_heard) > PARENT_DIAL_SECONDS + self._way(feed).overdue
         ]
 
     def _waiting(self) -> list[Feed]:
@@ -224,14 +224,14 @@ class Download:
     def _expected_rate(self) -> int:
         return self._target.place.rate or self._best_rate
 
-    def _path(self, feed: Feed) -> Path:
-        return feed.path(self._expected_rate, self._share.config.chunk_size)
+    def _way(self, feed: Feed) -> Way:
+        return feed.way(self._expected_rate, self._share.config.chunk_size)
 
     def _judge(self, feed: Feed) -> None:
         if link := feed.link:
             feed.watch.last_heard = max(feed.watch.last_heard, link.last_heard)
             self._best_rate = max(self._best_rate, link.meter.recent_rate)
-        verdict = feed.watch.judge(self._path(feed), now())
+        verdict = feed.watch.judge(self._way(feed), now())
         if verdict is Verdict.SILENT:
             self._move_on(feed.peer.id, Kind.PARENT_LOST if link else Kind.PARENT_UNREACHABLE, detail="it is silent")
             if link:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from treecast_core.protocol.messages import Peer
 from treecast_core.protocol.names import ROOT
-from treecast_core.relay.receiving.patience import Path, Watch
+from treecast_core.relay.receiving.patience import Watch, Way
 from treecast_core.relay.wire.frames import Unsubscribe
 from treecast_core.relay.wire.link import Link
 
@@ -21,10 +21,10 @@ class Feed:
     link: Link | None = None
     answered: bool = False
 
-    def path(self, expected_rate: int, chunk_size: int) -> Path:
+    def way(self, expected_rate: int, chunk_size: int) -> Way:
         rate = (self.link.meter.recent_rate if self.link else 0) or expected_rate
         round_trip = self.link.round_trip if self.link else UNKNOWN_ROUND_TRIP
-        return Path(rate, round_trip, self.depth, chunk_size, self.peer.id == ROOT)
+        return Way(rate, round_trip, self.depth, chunk_size, self.peer.id == ROOT)
 
     def leave(self) -> None:
         if self.link:

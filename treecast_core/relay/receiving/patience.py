@@ -22,7 +22,7 @@ class Verdict(Enum):
 
 
 @dataclass(frozen=True)
-class Path:
+class Way:
     """What a child knows of the way from its parent."""
 
     rate: float
@@ -70,9 +70,9 @@ class Watch:
         """The delay was ours: we were frozen, or our disk was behind."""
         self.last_heard = self.paid_until = now
 
-    def judge(self, path: Path, now: float) -> Verdict:
-        if now - self.last_heard > path.silence:
+    def judge(self, way: Way, now: float) -> Verdict:
+        if now - self.last_heard > way.silence:
             return Verdict.SILENT
-        if now - self.paid_until > path.starvation:
+        if now - self.paid_until > way.starvation:
             return Verdict.STALLED
         return Verdict.KEEP

@@ -28,6 +28,10 @@ class Upload:
     def sent_bytes(self) -> int:
         return self._turns.sent_bytes
 
+    @property
+    def receivers(self) -> int:
+        return len(self._outlets)
+
     def subscribe(self, link: Link, request: Subscribe) -> None:
         outlet = self._outlets.setdefault(link, Outlet(link))
         outlet.request = request

@@ -67,7 +67,7 @@ class Link(ABC):
             self.events.on_close(self, offence)
 
 
-class Network(Protocol):
+class Transport(Protocol):
     port: int
 
     async def serve(self, events: LinkEvents) -> None: ...

@@ -16,7 +16,7 @@ RAMP_ROUND_TRIPS = 4  # After a pause TCP starts slowly, and until then a flow s
 class Meter:
     def __init__(self, round_trip: float) -> None:
         self.recent_rate = 0
-        self._ramp_seconds, self._ramp_ends = RAMP_ROUND_TRIPS * round_trip, math.inf
+        self._ramp_seconds, self._ramp_ends = RAMP_ROUND_TRIPS * round_trip, -math.inf
         self._least_delay = math.inf  # From the sender's clock to ours.
         self._last_arrival = self._last_sent = self._quiet_since = self._probed_at = -math.inf
         self._clear()

@@ -101,7 +101,7 @@ class TlsLink(Link):
         self._socket.close()
 
 
-class TlsNetwork:
+class TlsTransport:
     def __init__(
         self, credentials: Credentials, listener: socket.socket, max_handshakes: int, is_local: Callable[[], bool]
     ) -> None:
