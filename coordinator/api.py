@@ -169,6 +169,8 @@ def publish_request(
     name = name or ("model.bin" if isinstance(model, bytes | bytearray | memoryview) else Path(model).name)
     if not is_file_name(name):
         raise UsageError(f"Devices cannot store a file named {name!r}. Give a file with a plain UTF-8 name.")
+    if topology not in ("striped", "binary"):
+        raise UsageError(f"The topology must be 'striped' or 'binary', not {topology!r}.")
     fields = {
         "name": name,
         "to": listed(to, "device id") or None,

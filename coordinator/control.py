@@ -141,7 +141,7 @@ def call(folder: Path, request: Request, answer: type[T], files: Sequence[int] =
     except PermissionError as error:
         raise UsageError(f"Cannot use {folder}: {reason(error)}. Join the group that owns it, or use sudo.") from None
     except (OSError, msgspec.DecodeError):
-        raise NotServing(f"`treecast serve` is not running in {folder}. Start it, or give its --dir.") from None
+        raise NotServing(f"`treecast serve` is not running in {folder}. Start it, or give its folder.") from None
     if reply.error:
         raise (UsageError if reply.is_usage_error else TreecastError)(reply.error)
     return msgspec.convert(reply.value, answer)

@@ -7,10 +7,11 @@ from treecast_core.errors import UsageError
 from treecast_core.protocol.messages import Port
 from treecast_core.protocol.names import JOIN_PORT, METRICS_PORT, RELAY_PORT, ROOT, check_name
 from treecast_core.system import settings
+from treecast_core.system.files import COORDINATOR
 from treecast_core.system.settings import BrokerSettings, Mbit, PortOrOff, Settings, check_host
 from treecast_core.system.tls import Credentials
 
-SETTINGS_FILE = "coordinator.yaml"
+SETTINGS_FILE = COORDINATOR.settings_file
 
 
 class CoordinatorSettings(Settings, frozen=True, kw_only=True):

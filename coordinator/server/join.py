@@ -13,7 +13,7 @@ from treecast_core.errors import TreecastError, Untrusted
 from treecast_core.protocol.joining import MAX_JOIN_BYTES, Bundle, JoinReply, JoinRequest
 from treecast_core.protocol.messages import decode, encode
 from treecast_core.system.daemon import now
-from treecast_core.system.sockets import accept, read_message, write_message
+from treecast_core.system.sockets import accept, parse_ip, read_message, write_message
 
 log = logging.getLogger(__name__)
 
@@ -68,7 +68,7 @@ async def serve(folder: Path, listener: socket.socket, on_joined: Callable[[str]
         protocol = asyncio.StreamReaderProtocol(reader)
         with suppress(OSError, EOFError, Untrusted), ExitStack() as undo:
             undo.callback(sock.close)
-            address = sock.getpeername()[0]
+            address = str(parse_ip(sock.getpeername()[0]))
             async with asyncio.timeout(JOIN_SECONDS):
                 transport, _ = await loop.connect_accepted_socket(lambda: protocol, sock, ssl=tls)
                 undo.pop_all()

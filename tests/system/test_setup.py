@@ -33,6 +33,17 @@ def test_each_set_up_command_prints_the_next_and_nothing_is_overwritten(tmp_path
     assert "no port or scheme" in run("treecast", "init", "--dir", tmp_path / "x", "--host", "h:1", status=2).stderr
 
 
+def test_neither_end_takes_the_others_folder_for_its_own(make_fleet):
+    fleet = make_fleet(1, start=False)
+    before = set(fleet.home.rglob("*"))
+
+    for words in (["join", "TOKEN"], ["run"], ["wait"], ["check"]):
+        assert "the coordinator's folder" in run("treecast-agent", *words, "--dir", fleet.folder, status=2).stderr
+    for words in (["init", "--host", "a"], ["publish", __file__]):
+        assert "the agent's folder" in run("treecast", *words, "--dir", fleet.home / "d1", status=2).stderr
+    assert set(fleet.home.rglob("*")) == before
+
+
 @pytest.mark.parametrize("setting", ["relay_port", "join_port", "metrics_port", "broker.port"])
 def test_a_port_in_use_is_named_with_its_setting(make_fleet, setting):
     fleet = make_fleet(0, start=False, supervised=True)

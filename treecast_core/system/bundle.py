@@ -3,10 +3,10 @@
 from pathlib import Path
 
 from treecast_core.protocol.joining import Bundle
-from treecast_core.system.files import SHARED, write_atomically
+from treecast_core.system.files import AGENT, SHARED, write_atomically
 from treecast_core.system.tls import Credentials
 
-SETTINGS_FILE = "agent.yaml"
+SETTINGS_FILE = AGENT.settings_file
 BROKER_AUTHORITY_FILE = "broker-ca.crt"
 
 

@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from treecast_core.errors import TreecastError
+from treecast_core.errors import TreecastError, UsageError
 
 StrPath = str | os.PathLike[str]
 PRIVATE = 0o600
@@ -25,7 +25,17 @@ class Role:
     def system_folder(self) -> Path:
         return Path("/var/lib", self.service)
 
+    @property
+    def settings_file(self) -> str:
+        return f"{self.name}.yaml"
+
     def folder(self, given: StrPath | None) -> Path:
+        folder, other = self._locate(given), AGENT if self is COORDINATOR else COORDINATOR
+        if os.path.exists(folder / other.settings_file) and not os.path.exists(folder / self.settings_file):
+            raise UsageError(f"{folder} is the {other.name}'s folder. Give the {self.name}'s, which must be another.")
+        return folder
+
+    def _locate(self, given: StrPath | None) -> Path:
         if chosen := given or os.environ.get(self.variable):
             return Path(chosen).expanduser().absolute()
         if os.geteuid() == 0 or self.system_folder.exists():
