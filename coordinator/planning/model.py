@@ -7,8 +7,6 @@ from typing import Literal, Protocol
 
 import msgspec
 
-from treecast_core.protocol.messages import MAX_STRIPES
-
 Topology = Literal["striped", "binary"]
 Tree = dict[str, str]  # Each device's parent. A parent comes before its children, unless they hold the file.
 
@@ -38,7 +36,7 @@ class Job:
     size: float  # Bytes that each device has yet to receive.
     chunk_size: float
     topology: Topology = "striped"
-    max_stripes: int = MAX_STRIPES
+    max_stripes: int = 5  # More would fit unequal uplinks better, but lose more than that to overrun queues.
 
 
 class Plan(msgspec.Struct, frozen=True):

@@ -11,7 +11,6 @@ from dataclasses import dataclass
 from coordinator.planning.model import Job, Node
 from treecast_core.protocol.messages import MAX_CHILDREN
 
-STRIPE_COUNTS = (1, 2, 3, 4, 5, 6, 8)
 SLOWDOWNS = (1, 2 / 3, 1 / 2, 1 / 4, 1 / 8)  # Slower stripes allow wider, shallower trees.
 # More flows share an uplink less evenly, above all a slow one, whose queue holds only a few of their bursts.
 COST_PER_STRIPE, CROWDED_RATE, MAX_CROWDING = 0.01, 90_000, 0.2
@@ -88,10 +87,9 @@ class Supply:
 
     def _candidates(self, job: Job) -> Iterator[Shape]:
         most = min(job.size / job.chunk_size / MIN_CHUNKS_PER_STRIPE, max(2, MAX_EDGES / max(1, self._receivers)))
-        for stripes in STRIPE_COUNTS:
-            if stripes == 1 or stripes <= min(most, job.max_stripes):
-                unit = self.fastest(stripes).unit
-                yield from (Shape(stripes, unit * slowdown) for slowdown in SLOWDOWNS)
+        for stripes in range(1, 1 + max(1, int(min(most, job.max_stripes)))):
+            unit = self.fastest(stripes).unit
+            yield from (Shape(stripes, unit * slowdown) for slowdown in SLOWDOWNS)
 
     def _depth(self, shape: Shape) -> int:
         """Of a tree that gets an even share of each kind of relay, the widest on top."""
