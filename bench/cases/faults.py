@@ -1,6 +1,7 @@
 """Rounds in which something breaks, and slow links on which nothing may seem to."""
 
 import signal
+import statistics
 import threading
 import time
 
@@ -37,8 +38,9 @@ def harmed_relays():
     yield Figure("unplugged", unplugged / least, OF_BOUND, 1.6, beside=f"libtorrent (tuned) {swarm / least:.2f}")
     frozen = _harmed_round(lambda fleet, host: fleet.processes[host].send_signal(signal.SIGSTOP), lost=True)
     yield Figure("frozen", frozen / least, OF_BOUND, 1.6)
-    slowed = _harmed_round(lambda fleet, host: fleet.net.set_uplink(host, 0.5), lost=False)
-    yield Figure("uplink cut to 5%", slowed / least, OF_BOUND, 1.8)
+    slowed = [_harmed_round(lambda fleet, host: fleet.net.set_uplink(host, 0.5), lost=False) / least for _ in range(3)]
+    beside = f"median of {', '.join(f'{each:.2f}' for each in slowed)}"
+    yield Figure("uplink cut to 5%", statistics.median(slowed), OF_BOUND, 1.8, beside=beside)
 
 
 @case

@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Sequence, Set
 
+from msgspec.structs import replace
+
 from coordinator.fleet.fleet import Fleet
 from coordinator.planning.model import same_site
 from coordinator.planning.rates import FAIR_BYTES, Downlink, Sighting, Tally, Total
@@ -27,6 +29,8 @@ class LinkRates:
         downlink = device.facts.down if device else Downlink()
         known_down = downlink.rate
         known = [flow for flow in flows if flow.sender == ROOT or flow.sender in self._fleet.devices]
+        if device and device.facts.up.has_collapsed:  # Its acknowledgements are stuck, which slows every parent.
+            known = [replace(flow, limited=False) for flow in known]
         inside = {flow.sender: same_site(device, self._fleet.devices.get(flow.sender)) for flow in known}
         outer = [flow for flow in known if not inside[flow.sender]]
         intake, all_limited = sum(flow.rate for flow in outer), all(flow.limited for flow in outer)

@@ -47,6 +47,10 @@ class Gauge(msgspec.Struct, array_like=True):
         return self.samples[-1] if self.rate and self.samples[-1] < SLUMP * self.rate else self.rate
 
     @property
+    def has_collapsed(self) -> bool:
+        return self.rate is not None and self.rate < COLLAPSE * self.peak
+
+    @property
     def is_rough(self) -> bool:
         return self.evidence < FIRM_BYTES or (len(self.samples) < FIRM_SAMPLES and (self.rate or 0) < LOSSY_RATE)
 

@@ -178,3 +178,13 @@ def test_a_link_that_was_overdue_before_its_first_chunk_is_still_measured():
         meter.arrived(10_000, step / 10, True, now=2 + step / 10)
 
     assert meter.take("a", now=3).rate == pytest.approx(100_000)
+
+
+@pytest.mark.parametrize(("its_uplink", "parent_rate"), [(10**6, 300_000), (50_000, 10**6)])
+def test_a_child_whose_uplink_has_collapsed_does_not_lower_its_parent(its_uplink, parent_rate):
+    fleet = fleet_of([Facts(up=Gauge([rate] * 5, 10**6, 1, 10**7)) for rate in (10**6, its_uplink)])
+    rates, children = LinkRates(fleet), {"d1"}
+    for _ in range(5):
+        rates.learn("d1", [Flow("d0", 300_000, 10**6, True)], lambda *_: children)
+
+    assert fleet.devices["d0"].facts.up.rate == parent_rate
