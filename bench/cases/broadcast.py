@@ -39,9 +39,11 @@ def small_file():
     links = uniform(32)
     with Net(links) as net, running(net) as fleet:
         fleet.publish(file := fleet.random_file(1e6))
-        seconds = statistics.median(fleet.publish_from_python(fleet.random_file(1e6)) for _ in range(3))
+        times = sorted(fleet.publish_from_python(fleet.random_file(1e6)) for _ in range(9))
         swarm = rivals.best_swarm(net, file)
-    beside, race = f"{seconds:.2f} s, median of 3; libtorrent {swarm:.2f} s", {"treecast": seconds, "libtorrent": swarm}
+    seconds = statistics.median(times)
+    beside = f"{seconds:.2f} s, median of 9 from {times[0]:.2f} to {times[-1]:.2f}; libtorrent {swarm:.2f} s"
+    race = {"treecast": seconds, "libtorrent": swarm}
     what = "1 MB of random bytes, 32 devices, from Python"
     yield Figure(what, swarm / seconds, "x libtorrent", at_least=2.2, beside=beside, race=race)
 

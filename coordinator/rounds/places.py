@@ -10,7 +10,7 @@ from treecast_core.protocol.messages import MAX_CHILDREN, Coding, Peer, Place, R
 from treecast_core.protocol.names import ROOT
 from treecast_core.relay.sending.outlet import PACED_BELOW, PACING_FACTOR
 
-CODER_MARGIN = 1.5
+CODER_MARGIN = 2  # Real weights code more slowly than the sample that measures the coder.
 BASES_PER_PLACE = 2
 MIN_PROBED_BYTES = 512 << 10
 FREE_PROBE_SECONDS = 10  # In a round this long, a probe costs next to nothing.
