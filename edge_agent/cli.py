@@ -52,7 +52,7 @@ def join(folder: Path, token: str, device: str | None) -> None:
 def install(folder: Path, token: str | None) -> None:
     """Set up and start the systemd service. The folder moves to /var/lib/treecast-agent."""
     from edge_agent import settings
-    from edge_agent.service import main as service
+    from edge_agent.service.main import TOKEN_FILE
     from treecast_core.protocol.joining import Token
     from treecast_core.system import install as installer
     from treecast_core.system.bundle import SETTINGS_FILE
@@ -63,8 +63,8 @@ def install(folder: Path, token: str | None) -> None:
         if (folder / SETTINGS_FILE).exists():
             raise UsageError(f"{folder} is already enrolled. Leave out --token.")
         folder.mkdir(mode=0o750, parents=True, exist_ok=True)
-        write_atomically(folder / service.TOKEN_FILE, line.encode())
-    elif not (folder / service.TOKEN_FILE).exists():
+        write_atomically(folder / TOKEN_FILE, line.encode())
+    elif not (folder / TOKEN_FILE).exists():
         settings.load(folder)
     home = installer.install(AGENT, folder)
     say(f"Installed, with its state in {home}. Next:\n  sudo treecast-agent check")

@@ -28,11 +28,10 @@ def replan(network: Network, job: Job, current: Plan) -> Plan:
     """Keeps the plan, mends it or starts afresh. Each step must be clearly faster than the one before."""
     fresh = plan(network, job)
     mended = _striped(network, job, current) if job.topology == "striped" else fresh
-    best = mended
-    if _still_fits(network, job, current):
-        best = replace(current, unit=min(current.unit, mended.unit))
+    kept = [replace(current, unit=min(current.unit, mended.unit))] if _still_fits(network, job, current) else []
+    best, *others = *kept, *([] if mended is fresh else [mended]), fresh
     expected = forecast(network, job, best)
-    for other in (mended, fresh):
+    for other in others:
         offered = forecast(network, job, other)
         if offered.relay_seconds < WORTHWHILE_SHARE * expected.relay_seconds - _price(network, current, other):
             best, expected = other, offered

@@ -100,9 +100,8 @@ class Transfer:
             self._agent.relay.stir()
 
     async def _attempt(self) -> None:
-        await self._agent.memory.save(
-            self._agent.disk
-        )  # Rounds only go up: this one is on disk before anything comes of it.
+        # Rounds only go up: this one is on disk before anything comes of it.
+        await self._agent.memory.save(self._agent.disk)
         share, found = await self._open()
         self.share, self._unreadable = share, None
         self._take_place(share)

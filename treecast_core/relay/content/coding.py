@@ -37,17 +37,18 @@ def encode(chunk: bytes, width: int, base: bytes | None = None) -> bytes:
 
 
 def decode(coded: bytes, length: int, width: int, base: bytes | None = None) -> bytes:
+    longest = length + (TABLE_BYTES if base and width > 1 else 0)
     try:
-        planes = zlib.decompressobj(RAW_DEFLATE).decompress(coded, length + TABLE_BYTES + 1)
+        planes = zlib.decompressobj(RAW_DEFLATE).decompress(coded, longest + 1)
     except zlib.error as error:
         raise Untrusted(f"the chunk does not decode: {error}") from None
-    if len(planes) not in (length, length + TABLE_BYTES):
+    if len(planes) not in (length, longest):
         raise Untrusted("the chunk decodes to the wrong length")
     chunk, start = bytearray(length), 0
     for plane in range(width):
         end = start + len(range(plane, length, width))
         chunk[plane::width], start = planes[start:end], end
-    if base and width > 1 and (table := planes[length:]):
+    if base and (table := planes[length:]):
         chunk[::width] = _add(chunk[::width], _sizes(base, width).translate(table))
     return bytes(chunk) if base is None else _add(chunk, base)
 
