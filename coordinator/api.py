@@ -196,7 +196,7 @@ def _opened(model: ModelFile) -> Iterator[int]:
     with ExitStack() as files:
         try:
             if isinstance(model, bytes | bytearray | memoryview):
-                file = files.enter_context(open(os.memfd_create("model"), "w+b"))
+                file = files.enter_context(tempfile.TemporaryFile())
                 file.write(model)
             elif not stat.S_ISREG(os.fstat((source := files.enter_context(open(model, "rb"))).fileno()).st_mode):
                 if not stat.S_ISFIFO(os.fstat(source.fileno()).st_mode):

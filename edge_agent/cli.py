@@ -94,7 +94,7 @@ def wait(folder: Path, sha256: str | None, after: int | None, timeout: float | N
 @with_folder
 def check(folder: Path) -> None:
     """Tell why this device is not getting models."""
-    from edge_agent.check import examine
+    from edge_agent.check.device import examine
 
     healthy = True
     for finding in examine(folder):

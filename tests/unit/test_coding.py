@@ -1,5 +1,6 @@
 import os
 import random
+import tempfile
 import zlib
 
 import numpy
@@ -58,7 +59,8 @@ def test_stripes_deal_every_chunk_once(count, stripes):
 
 def share_sent(new, old):
     """Codes the whole of `new` the way that the samples chose."""
-    fds = [os.memfd_create("file") for _ in range(2)]
+    files = [tempfile.TemporaryFile() for _ in range(2)]  # noqa: SIM115
+    fds = [file.fileno() for file in files]
     for fd, data in zip(fds, (new, old), strict=True):
         os.write(fd, data)
     options, size = alignment.options(fds[0], {b"b" * 32: fds[1]}), 0
@@ -67,8 +69,8 @@ def share_sent(new, old):
         size += len(
             coding.encode(chunk, how.width, coding.read_base(fds[1], how, at, len(chunk)) if how.base else None)
         )
-    for fd in fds:
-        os.close(fd)
+    for file in files:
+        file.close()
     return size / len(new) if options else None
 
 

@@ -21,6 +21,7 @@ from treecast_core.system.tls import RELAY_PROTOCOL, Credentials, fingerprint
 HANDSHAKE_SECONDS = 10
 UNSENT_BYTES = 16 << 10  # The kernel may hold this much that it has not sent; the rest waits with us.
 SO_MAX_PACING_RATE = 47
+TCP_NOTSENT_LOWAT = 25  # Some builds of Python, such as conda-forge's, lack the name.
 READS_PER_TURN = 32
 MAX_QUEUED_FRAMES = 256
 TLS_RECORD_BYTES = 16 << 10
@@ -151,7 +152,7 @@ class TlsTransport:
     async def _open(self, events: LinkEvents, plain: socket.socket, expected: str | None) -> Link:
         with plain:
             plain.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            plain.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, UNSENT_BYTES)
+            plain.setsockopt(socket.IPPROTO_TCP, TCP_NOTSENT_LOWAT, UNSENT_BYTES)
             context = self._client if expected else self._server
             sock = context.wrap_socket(plain, server_side=not expected, do_handshake_on_connect=False)
         try:
