@@ -88,10 +88,15 @@ def test_any_text_but_a_token_gets_advice(text):
         Token.parse(text)
 
 
-def test_a_token_survives_being_wrapped_by_a_mail_program():
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize(
+    "form",
+    [" {}\r\n{}\n", '"{}{}"', "'{}{}'", "\u201c{}{}\u201d", "> {}\n> {}", "sudo treecast-agent join {}\\\n  {}"],
+)
+def test_a_token_survives_being_pasted_and_saved(form, encoding):
     text = str(token := Token("host", 1, DIGEST, b"secret"))
 
-    assert Token.parse(f" {text[:30]}\r\n{text[30:]}\n") == token
+    assert Token.parse(form.format(text[:30], text[30:]).encode(encoding).decode(errors="replace")) == token
 
 
 @pytest.mark.parametrize(

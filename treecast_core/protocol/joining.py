@@ -1,7 +1,8 @@
 """The exchange by which a device enrols itself: one request and one reply, over TLS pinned by the token."""
 
 import base64
-import binascii
+import re
+from contextlib import suppress
 
 from treecast_core.errors import Untrusted, UsageError
 from treecast_core.protocol.messages import Digest, Message, Nonce, Port, Text, decode, encode
@@ -21,10 +22,12 @@ class Token(Message, frozen=True):
 
     @staticmethod
     def parse(text: str) -> "Token":
-        try:
-            return decode(base64.urlsafe_b64decode("".join(text.split()).removeprefix(PREFIX) + "=="), Token)
-        except (binascii.Error, ValueError, Untrusted):
-            raise UsageError("That is not a whole join token. Copy the line that `treecast token` prints.") from None
+        """Takes a token in quotes, wrapped over lines or after other words, such as the command that it came in."""
+        letters = re.sub(r"[^A-Za-z0-9_-]", "", text[:MAX_JOIN_BYTES])
+        for start in (0, *(prefix.end() for prefix in re.finditer(PREFIX, letters))):
+            with suppress(ValueError, Untrusted):
+                return decode(base64.urlsafe_b64decode(letters[start:] + "=="), Token)
+        raise UsageError("That is not a whole join token. Copy the line that `treecast token` prints.")
 
 
 class JoinRequest(Message, frozen=True):
