@@ -29,7 +29,9 @@ class Light:
         chosen, self.credentials = settings.load(folder), device_credentials(folder)
         self._trust = Trust(chosen.fleet, self.credentials.fingerprint(), bytes.fromhex(chosen.signing_key))
         self._id, self._topics, self._address, self._on_round = chosen.id, Topics(chosen.fleet), address, on_round
-        self._broker = MqttBroker(chosen.broker, lambda: ["127.0.0.1"], self.credentials.broker_context(chosen.broker))
+        self._broker = MqttBroker(
+            chosen.fleet, chosen.broker, lambda: ["127.0.0.1"], self.credentials.broker_context(chosen.broker)
+        )
         self._instance, self._epoch, self._held = os.urandom(8), b"", ()
 
     async def run(self):

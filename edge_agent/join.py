@@ -10,7 +10,6 @@ from contextlib import suppress
 from hashlib import sha256
 from pathlib import Path
 
-import ifaddr
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 
@@ -20,13 +19,15 @@ from treecast_core.protocol.messages import decode, encode
 from treecast_core.protocol.names import check_device_id
 from treecast_core.system import keys
 from treecast_core.system.bundle import SETTINGS_FILE, device_credentials, write_bundle, write_key
-from treecast_core.system.sockets import read_message, show, write_message
+from treecast_core.system.daemon import now
+from treecast_core.system.sockets import answer_within, connect_for_control, read_message, show, write_message
 from treecast_core.system.tls import fingerprint
 
 log = logging.getLogger(__name__)
 
 JOIN_SECONDS = 20
 MAX_RETRY_SECONDS = 60
+REMINDER_SECONDS = 3600
 
 
 class NotNow(TreecastError):
@@ -36,7 +37,7 @@ class NotNow(TreecastError):
 def default_id() -> str:
     """The same on every boot and after a new flash, and different on each device flashed from one image."""
     marks = [_read(path) for path in ("/sys/firmware/devicetree/base/serial-number", "/etc/machine-id")]
-    for adapter in sorted(adapter.name for adapter in ifaddr.get_adapters(include_unconfigured=True)):
+    for adapter in sorted(path.name for path in Path("/sys/class/net").glob("*")):
         if (
             Path("/sys/class/net", adapter, "device").exists()
             and _read(f"/sys/class/net/{adapter}/addr_assign_type") == "0"
@@ -66,7 +67,8 @@ async def join(folder: Path, token: Token, device: str) -> None:
         token.secret, check_device_id(device), signing_request.public_bytes(serialization.Encoding.DER)
     )
     try:
-        reply = await asyncio.wait_for(_exchange(token, request), JOIN_SECONDS)
+        async with answer_within(JOIN_SECONDS):
+            reply = await _exchange(token, request)
     except (OSError, EOFError) as error:
         raise NotNow(
             f"Cannot reach the coordinator at {show((token.host, token.port))}: {reason(error)}. "
@@ -81,7 +83,8 @@ async def _exchange(token: Token, request: JoinRequest) -> JoinReply:
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     context.check_hostname, context.verify_mode = False, ssl.CERT_NONE  # The token pins the very certificate.
     context.minimum_version = ssl.TLSVersion.TLSv1_3
-    reader, writer = await asyncio.open_connection(token.host, token.port, ssl=context)
+    sock = await connect_for_control((token.host, token.port), JOIN_SECONDS)
+    reader, writer = await asyncio.open_connection(sock=sock, ssl=context, server_hostname=token.host)
     try:
         if fingerprint(writer.get_extra_info("ssl_object").getpeercert(binary_form=True)) != token.certificate:
             raise NotNow(
@@ -95,12 +98,16 @@ async def _exchange(token: Token, request: JoinRequest) -> JoinReply:
 
 
 async def join_when_possible(folder: Path, text: str) -> None:
-    token, device, pause = Token.parse(text.removeprefix("\ufeff")), default_id(), 1.0
+    token, device, pause = Token.parse(text), default_id(), 1.0
+    logged_at: dict[str, float] = {}
     while True:
         try:
             await join(folder, token, device)
         except NotNow as error:
-            log.warning("%s", error)
+            logged_at = {cause: time for cause, time in logged_at.items() if now() - time < REMINDER_SECONDS}
+            if str(error) not in logged_at:
+                logged_at[str(error)] = now()
+                log.warning("%s This device keeps trying.", error)
         else:
             log.info("Joined as %s", device)
             return

@@ -40,7 +40,10 @@ async def serve(folder: Path, *, run_broker: bool) -> None:
             mosquitto.write_files(folder, chosen)
         own_broker = Mosquitto(folder, chosen.broker.port) if run_broker and not chosen.broker.hosts else None
         broker = MqttBroker(
-            chosen.broker, lambda: chosen.broker.hosts or ["127.0.0.1"], credentials.broker_context(chosen.broker)
+            chosen.fleet,
+            chosen.broker,
+            lambda: chosen.broker.hosts or ["127.0.0.1"],
+            credentials.broker_context(chosen.broker),
         )
         is_local = sockets.is_loopback(chosen.host)
         transport = TlsTransport(

@@ -1,5 +1,6 @@
 """Checks the ways to the broker and to the coordinator."""
 
+import asyncio
 import socket
 import ssl
 from collections.abc import Callable, Iterator
@@ -7,13 +8,19 @@ from collections.abc import Callable, Iterator
 from edge_agent.check.finding import Finding
 from edge_agent.settings import AgentSettings
 from treecast_core.errors import Untrusted, printable, reason
+from treecast_core.protocol.mqtt_reasons import explain_error
 from treecast_core.protocol.names import ROOT
 from treecast_core.relay.wire.frames import Checkup, Diagnosis, FrameReader, pack
-from treecast_core.system.sockets import least_round_trip, show
+from treecast_core.system.routes import least_round_trip
+from treecast_core.system.sockets import connect_for_control, show
 from treecast_core.system.tls import Credentials
 
 CONNECT_SECONDS = 5
 REFUSAL_SECONDS = 0.2
+HUNG_UP = (
+    "it hangs up with no reason, as it does when it refuses our certificate. "
+    "If this device was revoked or replaced, enrol it again; if not, see the server's log"
+)
 
 
 def examine_network(
@@ -32,17 +39,16 @@ def _try(
     subject: str, address: tuple[str, int], tls: ssl.SSLContext, talk: Callable[[ssl.SSLSocket], tuple[bool, str]]
 ) -> Finding:
     try:
-        with (
-            socket.create_connection(address, CONNECT_SECONDS) as plain,
-            tls.wrap_socket(plain, server_hostname=address[0]) as sock,
-        ):
-            ok, text = talk(sock)
+        with asyncio.run(connect_for_control(address, CONNECT_SECONDS)) as plain:
+            plain.settimeout(CONNECT_SECONDS)
+            with tls.wrap_socket(plain, server_hostname=address[0]) as sock:
+                ok, text = talk(sock)
     except socket.gaierror:
         ok, text = False, "the name does not resolve. Check DNS, and the name in agent.yaml"
-    except ssl.SSLCertVerificationError as error:
-        ok, text = False, f"its certificate is not one we trust ({error.verify_message}). Is this another fleet's?"
-    except (ssl.SSLError, ConnectionResetError, BrokenPipeError):
-        ok, text = False, "it refuses our certificate. If this device was revoked or replaced, enrol it again"
+    except (ssl.SSLEOFError, ConnectionResetError, BrokenPipeError):
+        ok, text = False, HUNG_UP
+    except ssl.SSLError as error:
+        ok, text = False, explain_error(error)
     except ConnectionRefusedError:
         ok, text = False, "nothing listens on that port. Is `treecast serve` running?"
     except (OSError, Untrusted) as error:

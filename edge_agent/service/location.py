@@ -6,9 +6,8 @@ from contextlib import suppress
 from hashlib import sha256
 from pathlib import Path
 
-import ifaddr
-
 from treecast_core.protocol.messages import MAX_ADDRESSES, Address, Addresses
+from treecast_core.system.routes import local_hosts
 from treecast_core.system.sockets import may_dial, parse_ip
 
 
@@ -16,17 +15,14 @@ def addresses(towards_broker: str, port: int, announced: Address | None) -> Addr
     """Ways to dial this device, likeliest first."""
     hosts = [towards_broker]
     if not parse_ip(towards_broker).is_loopback:
-        others = (
-            ip.ip if isinstance(ip.ip, str) else ip.ip[0] for adapter in ifaddr.get_adapters() for ip in adapter.ips
-        )
-        hosts += [host for host in others if may_dial(host, loopback=False)]
+        hosts += [host for host in local_hosts() if may_dial(host, loopback=False)]
     found = [*([announced] if announced else []), *((host, port) for host in hosts)]
     return tuple(dict.fromkeys(found))[:MAX_ADDRESSES]
 
 
 def lan_fingerprint() -> bytes:
     """The default router's two addresses. Homes share 192.168.1.1, but not its hardware address."""
-    with suppress(OSError):
+    with suppress(OSError, ValueError, IndexError):  # A sandbox may have no such tables, or odd ones.
         for route in _table("/proc/net/route"):
             if route[1] == "00000000":
                 router = str(ipaddress.IPv4Address(socket.ntohl(int(route[2], 16))))
@@ -42,8 +38,8 @@ def _table(path: str) -> list[list[str]]:
 
 def is_this_machine(host: str) -> bool:
     with suppress(OSError):
-        family, kind, _, _, address = socket.getaddrinfo(host, 0, type=socket.SOCK_STREAM)[0]
-        with socket.socket(family, kind) as sock:
-            sock.bind(address)
-            return True
+        for family, kind, _, _, address in socket.getaddrinfo(host, 0, type=socket.SOCK_STREAM):
+            with suppress(OSError), socket.socket(family, kind) as sock:
+                sock.bind(address)
+                return True
     return False

@@ -34,7 +34,7 @@ async def serve(folder: Path) -> None:
     tls = credentials.broker_context(chosen.broker)
     with sole_owner(folder, AGENT), ThreadPoolExecutor(1) as disk:
         memory = Memory(folder, chosen, credentials.fingerprint())
-        broker = MqttBroker(chosen.broker, memory.broker_hosts, tls)
+        broker = MqttBroker(chosen.fleet, chosen.broker, memory.broker_hosts, tls)
 
         def is_local() -> bool:
             return not broker.local_host or sockets.parse_ip(broker.local_host).is_loopback

@@ -1,7 +1,9 @@
 """A real agent with one thing wrong: rogue.py FAULT run --dir FOLDER."""
 
+import errno
 import os
 import pathlib
+import socket
 import sys
 import time
 
@@ -10,7 +12,7 @@ import msgspec
 from edge_agent.cli import main
 from treecast_core.relay.content.share import Share
 from treecast_core.relay.wire import frames
-from treecast_core.relay.wire.tcp import TlsLink
+from treecast_core.relay.wire.tcp import SO_MAX_PACING_RATE, TlsLink
 
 HONEST_CHUNKS = 3
 fault, sent, last_trickle = sys.argv.pop(1), 0, 0.0
@@ -50,6 +52,15 @@ def torn_write(share, batch, real=Share._write):
         os._exit(9)
 
 
+def refusing(real):
+    def call(sock, level, option, *rest):
+        if level == socket.IPPROTO_TCP or (level, option) == (socket.SOL_SOCKET, SO_MAX_PACING_RATE):
+            raise OSError(errno.ENOPROTOOPT, "Protocol not available")
+        return real(sock, level, option, *rest)
+
+    return call
+
+
 if fault in ("lies", "oversized", "trickles", "silent", "heartbeats"):
     TlsLink.write = tampered
     if fault != "silent":  # It keeps its children's hopes up for ever.
@@ -62,10 +73,14 @@ elif fault == "dies after the link":
     die_in(os, "link", "after")
 elif fault.endswith("the rename"):
     die_in(pathlib.Path, "rename", fault.split()[1])
+elif fault == "has a bare kernel":
+    socket.socket.setsockopt, socket.socket.getsockopt = map(
+        refusing, (socket.socket.setsockopt, socket.socket.getsockopt)
+    )
 elif fault == "keeps alive briefly":
-    from treecast_core.protocol import mqtt
+    from treecast_core.protocol import mqtt_connection
 
-    mqtt.KEEP_ALIVE_SECONDS, mqtt.HANDSHAKE_SECONDS = 2, 0.9
+    mqtt_connection.KEEP_ALIVE_SECONDS, mqtt_connection.HANDSHAKE_SECONDS = 2, 0.9
 else:
     sys.exit(f"unknown fault {fault}")
 main()

@@ -17,9 +17,10 @@ pattern read treecast/test/devices/%u/config
 pattern write treecast/test/devices/%u/status
 pattern write treecast/test/devices/%u/errors
 """
+ACCOUNTS = {"device_username": "{id}", "device_password": "007"}
 
 
-def own_mosquitto(make_fleet, protocol="5", access="readwrite"):
+def own_mosquitto(make_fleet, protocol="5", access="readwrite", acl=True):
     """A broker with a certificate from another authority, and passwords."""
     keys, port = make_fleet(0, start=False, name="elsewhere").folder / "keys", free_port()
     broker = BrokerSettings(
@@ -30,13 +31,13 @@ def own_mosquitto(make_fleet, protocol="5", access="readwrite"):
         password="s3cret",
         protocol=protocol,
     )
-    fleet = make_fleet(2, start=False, broker=broker, device_username="{id}", device_password="007")
+    fleet = make_fleet(2, start=False, broker=broker, **ACCOUNTS)
     (fleet.home / "acl").write_text(ACL.format(access=access))
     (fleet.home / "passwords").write_text("boss:s3cret\nd1:007\nd2:007\n")
     subprocess.run(["mosquitto_passwd", "-U", fleet.home / "passwords"], check=True)
     (fleet.home / "own.conf").write_text(
         f"listener {port} 127.0.0.1\ncertfile {keys}/broker.crt\nkeyfile {keys}/broker.key\nuser root\n"
-        f"password_file {fleet.home}/passwords\nacl_file {fleet.home}/acl\n"
+        f"password_file {fleet.home}/passwords\n" + f"acl_file {fleet.home}/acl\n" * acl
     )
     fleet.spawn("mosquitto", find_program(), "-c", fleet.home / "own.conf")
     return fleet
@@ -96,3 +97,17 @@ def test_no_more_is_published_than_the_broker_allows_before_it_acknowledges(make
             batches.append(len(numbers))
 
     assert max(batches) <= 2
+
+
+def test_two_fleets_with_the_same_ids_share_a_broker(make_fleet):
+    first = own_mosquitto(make_fleet, acl=False)
+    second = make_fleet(0, start=False, name="second", broker=first.settings.broker, **ACCOUNTS)
+    chosen = second.folder / "coordinator.yaml"
+    chosen.write_text(chosen.read_text().replace("fleet: test", "fleet: second"))
+    second.ids = ["d1"]
+    second.enroll("d1")
+
+    for fleet in (first.start(), second.start()):
+        fleet.send(fleet.file(1000))
+
+    assert not [log for fleet in (first, second) for log in fleet.home.glob("*.log") if "Lost the" in log.read_text()]

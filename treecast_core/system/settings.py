@@ -16,6 +16,7 @@ from treecast_core.protocol.names import BROKER_PORT
 MAX_SETTINGS_BYTES = 64 << 10
 MAX_NESTING = 8
 NO_BREAK_SPACE = "\u00a0".encode()
+HOSTED_PUBLISH_RATE = 100  # AWS IoT discards what one connection publishes beyond this in a second.
 PAYLOAD_SHARE = 0.96  # The rest of an upload limit goes to TLS, TCP and IP headers.
 
 Mbit = Annotated[float, Meta(ge=0.01, le=1e6)]
@@ -33,6 +34,7 @@ class BrokerSettings(Settings, frozen=True):
     username: str = ""
     password: str = ""
     protocol: Literal["5", "3.1.1"] = "5"
+    publish_rate: Annotated[int, Meta(ge=0, le=1_000_000)] | None = None
 
     def __post_init__(self) -> None:
         for host in self.hosts:
@@ -41,6 +43,13 @@ class BrokerSettings(Settings, frozen=True):
     @property
     def hosts(self) -> list[str]:
         return self.host if isinstance(self.host, list) else [self.host] if self.host else []
+
+    @property
+    def publishes_per_second(self) -> int:
+        """0 means no limit, which suits the Mosquitto beside the coordinator."""
+        if self.publish_rate is None:
+            return HOSTED_PUBLISH_RATE if self.hosts else 0
+        return self.publish_rate
 
 
 def check_host(host: str, key: str) -> None:

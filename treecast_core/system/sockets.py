@@ -2,14 +2,22 @@
 
 import asyncio
 import ipaddress
+import os
 import socket
-import struct
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager, suppress
+
+import aiohappyeyeballs
 
 from treecast_core.errors import Untrusted, UsageError, reason
 from treecast_core.protocol.messages import Address
 
 NEXT_ADDRESS_SECONDS = 0.25
-TCP_INFO = struct.Struct("68xI76xI")  # The smoothed and the least round trip in Linux's tcp_info, in microseconds.
+SLOW_NAME_SECONDS = 2
+TCP_MAXSEG = 2  # Builds of Python differ in which options they name.
+SMALL_SEGMENT_BYTES = 1140  # Packets stay within 1,200 bytes, which any path that carries IPv6 or QUIC lets through.
+
+Candidate = aiohappyeyeballs.AddrInfoType
 
 
 def listen(port: int, setting: str) -> socket.socket:
@@ -57,55 +65,82 @@ def may_dial(host: str, *, loopback: bool) -> bool:
     return loopback or not address.is_loopback
 
 
-async def connect(addresses: tuple[Address, ...], *, loopback: bool) -> socket.socket:
-    """The first address to answer, each starting a little after the one before."""
-    attempts = [
-        asyncio.create_task(_connect(address, position * NEXT_ADDRESS_SECONDS, loopback))
-        for position, address in enumerate(addresses)
-    ]
-    winner, failure = None, OSError("it has no address that can be dialled")
-    try:
-        for attempt in asyncio.as_completed(attempts):
-            try:
-                winner = await attempt
-            except OSError as error:
-                failure = error
-            else:
-                return winner
-        raise failure
-    finally:
-        for task in attempts:
-            if not task.cancel() and not task.exception() and task.result() is not winner:
-                task.result().close()
+def tune(sock: socket.socket, level: int, option: int, value: int) -> None:
+    """Sets an option that we can do without, since old kernels and sandboxes refuse some."""
+    with suppress(OSError):
+        sock.setsockopt(level, option, value)
 
 
-async def _connect(address: Address, delay: float, loopback: bool) -> socket.socket:
-    await asyncio.sleep(delay)
-    loop = asyncio.get_running_loop()
+async def _resolve(address: Address) -> Sequence[Candidate]:
     try:
-        found = await loop.getaddrinfo(*address, type=socket.SOCK_STREAM)
+        with suppress(socket.gaierror):  # A number needs no thread.
+            return socket.getaddrinfo(*address, type=socket.SOCK_STREAM, flags=socket.AI_NUMERICHOST)
+        return await asyncio.get_running_loop().getaddrinfo(*address, type=socket.SOCK_STREAM)
     except ValueError:
         raise OSError(f"{address[0]!r} is not a host name") from None
-    failure = OSError(f"{address[0]} is not an address that we dial")
-    for family, kind, _, _, resolved in found:
-        if may_dial(str(resolved[0]), loopback=loopback):
-            sock = socket.socket(family, kind)
-            sock.setblocking(False)
-            try:
-                await loop.sock_connect(sock, resolved)
-            except BaseException as error:
-                sock.close()
-                if not isinstance(error, OSError):
-                    raise
-                failure = error
-            else:
-                return sock
-    raise failure
 
 
-def least_round_trip(sock: socket.socket) -> float:
-    known: tuple[int, int] = TCP_INFO.unpack(sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, TCP_INFO.size))
-    return min(known) / 1e6
+async def resolve_claims(addresses: Sequence[Address], *, loopback: bool) -> list[Candidate]:
+    """Those of a peer's addresses that we may dial, in order. One slow name does not hold the others up for long."""
+    found: list[list[Candidate]] = [[] for _ in addresses]
+    failure = OSError("it has no address that we dial")
+
+    async def look_up(position: int, address: Address) -> None:
+        nonlocal failure
+        try:
+            found[position] = [each for each in await _resolve(address) if may_dial(str(each[4][0]), loopback=loopback)]
+        except OSError as error:
+            failure = error
+        if found[position] and deadline.when() is None:
+            deadline.reschedule(asyncio.get_running_loop().time() + SLOW_NAME_SECONDS)
+
+    with suppress(TimeoutError):
+        async with asyncio.timeout(None) as deadline:
+            await asyncio.gather(*(look_up(*numbered) for numbered in enumerate(addresses)))
+    if not any(found):
+        raise failure
+    return [candidate for each in found for candidate in each]
+
+
+async def connect(candidates: Sequence[Candidate], *, small_packets: bool = False) -> socket.socket:
+    """The first to answer, each starting a little after the one before. `small_packets` binds the far end too."""
+
+    def new_socket(candidate: Candidate) -> socket.socket:
+        sock = socket.socket(*candidate[:3])
+        if small_packets:
+            tune(sock, socket.IPPROTO_TCP, TCP_MAXSEG, SMALL_SEGMENT_BYTES)
+        return sock
+
+    try:
+        return await aiohappyeyeballs.start_connection(
+            candidates, happy_eyeballs_delay=NEXT_ADDRESS_SECONDS, socket_factory=new_socket
+        )
+    except OSError as error:  # asyncio's text names the address and leaves out the cause.
+        raise OSError(error.errno, os.strerror(error.errno)) if error.errno else error from None
+
+
+def reached_by(sock: socket.socket, candidates: Sequence[Candidate]) -> Sequence[Candidate]:
+    """The candidates that this socket is connected to, or all of them if the kernel does not say."""
+    with suppress(OSError):
+        return [each for each in candidates if each[4][:2] == sock.getpeername()[:2]] or candidates
+    return candidates
+
+
+async def connect_for_control(address: Address, seconds: float) -> socket.socket:
+    """For an address that the operator gave. Control traffic is light, so it always uses packets that fit any path."""
+    candidates = await _resolve(address)
+    async with answer_within(seconds):
+        return await connect(candidates, small_packets=True)
+
+
+@asynccontextmanager
+async def answer_within(seconds: float) -> AsyncIterator[None]:
+    """A timeout whose error has words."""
+    try:
+        async with asyncio.timeout(seconds):
+            yield
+    except TimeoutError:
+        raise TimeoutError(f"timed out after {seconds} s") from None
 
 
 def show(address: Address) -> str:

@@ -1,25 +1,63 @@
-"""Credentials on disk, and the TLS contexts made from them."""
+"""Credentials on disk, the TLS contexts made from them, and handshakes on the event loop."""
 
+import asyncio
+import socket
 import ssl
+from collections.abc import Callable
 from dataclasses import dataclass
 from hashlib import sha256
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from treecast_core.errors import UsageError, reason
 from treecast_core.protocol.messages import FORMAT
 from treecast_core.protocol.names import BROKER_TLS_NAME
 from treecast_core.system.settings import BrokerSettings
+from treecast_core.system.sockets import tune
 
 RELAY_PROTOCOL = f"treecast/{FORMAT}"
+NOT_READY = (ssl.SSLWantReadError, ssl.SSLWantWriteError)
+
+T = TypeVar("T")
 
 
 def fingerprint(der: bytes) -> bytes:
     return sha256(der).digest()
 
 
+async def shake_hands(context: ssl.SSLContext, plain: socket.socket, **options: Any) -> ssl.SSLSocket:
+    """Takes over a non-blocking socket, and closes it on failure. The options are those of `wrap_socket`."""
+    with plain:
+        tune(plain, socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        sock = context.wrap_socket(plain, do_handshake_on_connect=False, **options)
+    try:
+        await when_ready(sock, sock.do_handshake)
+    except BaseException:
+        sock.close()
+        raise
+    return sock
+
+
+async def when_ready(sock: ssl.SSLSocket, operation: Callable[..., T], *arguments: object) -> T:
+    """Repeats an operation on a non-blocking socket until it no longer has to wait."""
+    loop, ready, fd = asyncio.get_running_loop(), asyncio.Event(), sock.fileno()
+    while True:
+        try:
+            return operation(*arguments)
+        except ssl.SSLWantReadError:
+            loop.add_reader(fd, ready.set)
+        except ssl.SSLWantWriteError:
+            loop.add_writer(fd, ready.set)
+        try:
+            await ready.wait()
+        finally:
+            ready.clear()
+            loop.remove_reader(fd)
+            loop.remove_writer(fd)
+
+
 class _FleetBrokerContext(ssl.SSLContext):
-    """Checks the broker by its fixed name, where paho would check the address that it dialled."""
+    """Checks the broker by its fixed name, and not by the address that was dialled."""
 
     def wrap_socket(self, *args: Any, **options: Any) -> ssl.SSLSocket:
         return super().wrap_socket(*args, **{**options, "server_hostname": BROKER_TLS_NAME})

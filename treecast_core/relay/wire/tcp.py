@@ -10,17 +10,19 @@ import ssl
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
 
 from treecast_core.protocol.messages import Addresses
 from treecast_core.relay.wire.link import Link, LinkEvents
+from treecast_core.relay.wire.opening import Opener, peer_name
 from treecast_core.system import sockets
 from treecast_core.system.daemon import Tasks, now
-from treecast_core.system.tls import RELAY_PROTOCOL, Credentials, fingerprint
+from treecast_core.system.routes import Route, least_round_trip
+from treecast_core.system.tls import NOT_READY, Credentials, fingerprint
 
 HANDSHAKE_SECONDS = 10
 UNSENT_BYTES = 16 << 10  # The kernel may hold this much that it has not sent; the rest waits with us.
 SO_MAX_PACING_RATE = 47
+MAX_PACING_RATE = 2**31 - 1  # The option takes a C int.
 TCP_NOTSENT_LOWAT = 25  # Some builds of Python, such as conda-forge's, lack the name.
 READS_PER_TURN = 32
 MAX_QUEUED_FRAMES = 256
@@ -29,14 +31,15 @@ TLS_RECORD_BYTES = 16 << 10
 
 class TlsLink(Link):
     def __init__(self, events: LinkEvents, sock: ssl.SSLSocket, *, dialled: bool) -> None:
-        details: Any = sock.getpeercert()
-        name = dict(pair for part in details["subject"] for pair in part)["commonName"]
         certificate = fingerprint(sock.getpeercert(binary_form=True) or b"")
-        super().__init__(events, name, certificate, sockets.least_round_trip(sock), dialled=dialled)
-        host, port = sock.getpeername()[:2]
-        self.remote = (str(sockets.parse_ip(host)), port)
+        super().__init__(events, peer_name(sock), certificate, least_round_trip(sock), dialled=dialled)
+        remote = sock.getpeername()
+        self.remote = (str(sockets.parse_ip(remote[0])), remote[1])
         self._socket, self._fd, self._loop = sock, sock.fileno(), asyncio.get_running_loop()
         self._unsent: deque[bytes] = deque()
+        sockets.tune(sock, socket.IPPROTO_TCP, TCP_NOTSENT_LOWAT, UNSENT_BYTES)
+        self._route = Route(sock, remote)
+        self._route.watch(lambda _fault: self.close())
 
     @property
     def blocked(self) -> bool:
@@ -52,7 +55,7 @@ class TlsLink(Link):
 
     def pace(self, rate: float | None) -> None:
         if not self.closed:
-            self._socket.setsockopt(socket.SOL_SOCKET, SO_MAX_PACING_RATE, int(rate or -1))
+            sockets.tune(self._socket, socket.SOL_SOCKET, SO_MAX_PACING_RATE, int(min(rate or -1, MAX_PACING_RATE)))
 
     def _read(self) -> None:
         self.last_heard = now()  # Part of a TLS record is a sign of life too.
@@ -62,7 +65,7 @@ class TlsLink(Link):
             while len(records) < READS_PER_TURN and not ended:
                 records.append(self._socket.recv(TLS_RECORD_BYTES))
                 ended = not records[-1]
-        except (ssl.SSLWantReadError, ssl.SSLWantWriteError):
+        except NOT_READY:
             pass
         except OSError:
             ended = True
@@ -85,7 +88,7 @@ class TlsLink(Link):
                 self.last_sent = now()
                 if rest := self._unsent.popleft()[sent:]:
                     self._unsent.appendleft(rest)
-        except (ssl.SSLWantReadError, ssl.SSLWantWriteError):
+        except NOT_READY:
             pass
         except OSError:
             self._loop.call_soon(self.close)  # Not now: our caller is in the middle of sending.
@@ -97,6 +100,7 @@ class TlsLink(Link):
             self.events.on_drained(self)
 
     def _release(self) -> None:
+        self._route.unwatch()
         self._loop.remove_reader(self._fd)
         self._loop.remove_writer(self._fd)
         self._socket.close()
@@ -107,7 +111,7 @@ class TlsTransport:
         self, credentials: Credentials, listener: socket.socket, max_handshakes: int, is_local: Callable[[], bool]
     ) -> None:
         self.port: int = listener.getsockname()[1]
-        self._server, self._client = credentials.relay_context(server=True), credentials.relay_context(server=False)
+        self._opener = Opener(credentials)
         self._listener, self._max_handshakes = listener, max_handshakes
         self._is_local = is_local  # Whether the whole fleet is on this machine, so that loopback may be dialled.
 
@@ -133,53 +137,20 @@ class TlsTransport:
     async def _accept(self, events: LinkEvents, sock: socket.socket) -> None:
         with suppress(OSError):
             async with asyncio.timeout(HANDSHAKE_SECONDS):
-                await self._open(events, sock, None)
+                _start_link(events, await self._opener.accept(sock), dialled=False)
 
     async def dial(self, events: LinkEvents, peer: str, addresses: Addresses) -> Link:
-        async with asyncio.timeout(HANDSHAKE_SECONDS):
-            while True:
-                sock = await sockets.connect(addresses, loopback=self._is_local())
-                reached = sock.getpeername()[:2]
-                try:
-                    return await self._open(events, sock, peer)
-                except OSError:
-                    # A private address can belong to another device here; one of the rest may still be right.
-                    rest = tuple(address for address in addresses if address != reached)
-                    if not rest or rest == addresses:
-                        raise
-                    addresses = rest
-
-    async def _open(self, events: LinkEvents, plain: socket.socket, expected: str | None) -> Link:
-        with plain:
-            plain.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            plain.setsockopt(socket.IPPROTO_TCP, TCP_NOTSENT_LOWAT, UNSENT_BYTES)
-            context = self._client if expected else self._server
-            sock = context.wrap_socket(plain, server_side=not expected, do_handshake_on_connect=False)
-        try:
-            await _shake_hands(sock)
-            link = TlsLink(events, sock, dialled=bool(expected))
-            if sock.selected_alpn_protocol() != RELAY_PROTOCOL or expected not in (None, link.peer):
-                raise ConnectionError(f"{link.peer} answered, and is not {expected} speaking {RELAY_PROTOCOL}")
-        except BaseException:
-            sock.close()
-            raise
-        link.set_reading(True)
-        events.on_open(link)
-        return link
+        async with sockets.answer_within(HANDSHAKE_SECONDS):
+            candidates = await sockets.resolve_claims(addresses, loopback=self._is_local())
+            return _start_link(events, await self._opener.dial(peer, candidates), dialled=True)
 
 
-async def _shake_hands(sock: ssl.SSLSocket) -> None:
-    loop, ready = asyncio.get_running_loop(), asyncio.Event()
-    while True:
-        try:
-            return sock.do_handshake()
-        except ssl.SSLWantReadError:
-            loop.add_reader(sock, ready.set)
-        except ssl.SSLWantWriteError:
-            loop.add_writer(sock, ready.set)
-        try:
-            await ready.wait()
-        finally:
-            ready.clear()
-            loop.remove_reader(sock)
-            loop.remove_writer(sock)
+def _start_link(events: LinkEvents, sock: ssl.SSLSocket, *, dialled: bool) -> Link:
+    try:
+        link = TlsLink(events, sock, dialled=dialled)
+    except OSError:  # The peer has already gone.
+        sock.close()
+        raise
+    link.set_reading(True)
+    events.on_open(link)
+    return link
