@@ -10,6 +10,7 @@ import tempfile
 import time
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 GOODPUT = 1448 / 1514  # TCP payload in an Ethernet frame.
 
@@ -69,6 +70,7 @@ class Net(ExitStack):
         self.links, self.routers = links, routers
         self.hosts = range(len(links))
         self._tag = f"tc{os.urandom(3).hex()}"
+        self._hosts_file = None
         self._hub = self.namespace("hub")
         self._sites = sorted({link.site for link in links} - {0})
 
@@ -152,7 +154,10 @@ class Net(ExitStack):
         self.spawn("hub", "wirefilter", "-v", f"{switch}:tap://{far}", "-d", self.links[host].delay_ms, **quiet)
 
     def prefix(self, host):
-        return ["nsenter", f"--net=/run/netns/{self.namespace(host)}"]
+        words = ["nsenter", f"--net=/run/netns/{self.namespace(host)}"]
+        if self._hosts_file:
+            words += ["unshare", "--mount", "sh", "-c", 'mount --bind "$0" /etc/hosts && exec "$@"', self._hosts_file]
+        return words
 
     def spawn(self, host, *words, **options):
         process = subprocess.Popen([*self.prefix(host), *map(str, words)], text=True, start_new_session=True, **options)
@@ -169,6 +174,37 @@ class Net(ExitStack):
     def unplug(self, host):
         """As on power loss: its peers get no reset."""
         batch("ip", self._hub, [f"link set p{host} nomaster"])
+
+    def name_with_dead_ipv6(self, name):
+        """Programs that start from now on find host 0 by this name, after an IPv6 address that never answers."""
+        dead = "2001:db8::dead"
+        for host in self.hosts:
+            lines = [f"addr add 2001:db8::{host + 1}/64 dev eth0 nodad"]
+            batch("ip", self.namespace(host), [*lines, f"neigh add {dead} lladdr 02:00:00:00:00:01 dev eth0"])
+        self._hosts_file = Path(self.enter_context(tempfile.TemporaryDirectory()), "hosts")
+        self._hosts_file.write_text(f"127.0.0.1 localhost\n{dead} {name}\n{self.ip(0)} {name}\n")
+
+    def drop(self, match):
+        """Packets that fit this nftables match vanish on arrival, with no ICMP."""
+        chain = f'type filter hook input priority 0; iifname != "lo" {match} drop;'
+        for host in self.hosts:
+            batch("ip", self.namespace(host), ["link set eth0 gso_max_segs 1"])  # Packets must have their true size.
+            self.run(host, "nft", "-f", "-", input=f"table inet lossy {{ chain i {{ {chain} }}; }}")
+
+    def renumber(self, host, address):
+        """As with a new DHCP lease."""
+        batch("ip", self.namespace(host), ["addr flush dev eth0", f"addr add {address}/16 dev eth0"])
+
+    def move_to_cable(self, host, address):
+        """The route moves to a second interface. The first keeps its address, and carries nothing any more."""
+        inside, port = self.namespace(host), f"cable{host}"
+        lines = [f"link add {port} type veth peer name eth1 netns {inside}", f"link set {port} master br0 up"]
+        batch("ip", self._hub, lines)
+        lines = ["link set eth1 up", f"addr add {address}/16 dev eth1", "route add 198.18.0.0/17 dev eth1"]
+        batch("ip", inside, lines)
+        self.unplug(host)
+        self.drop(f"ip saddr {self.ip(host)}")
+        self.drop(f"ip daddr {self.ip(host)}")
 
     def _counters(self, host, device):
         rows = (line.replace(":", " ").split() for line in self.run(host, "cat", "/proc/net/dev").stdout.splitlines())
