@@ -96,7 +96,7 @@ def test_a_device_whose_address_changes_gets_the_round(change, during_a_round):
         until(lambda: not connections(net, 1, "src", net.ip(1)), 10)
 
 
-def test_the_far_end_closes_a_link_on_which_it_gets_no_answer():
+def test_the_far_end_closes_its_links_to_the_old_address():
     with Net(uniform(1)) as net, running(net) as fleet:
         delivery = fleet.coordinator.publish(file := fleet.random_file(4e6))
         until(lambda: net.received(1) > 1e6)

@@ -12,6 +12,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from treecast_core.protocol.messages import Addresses
+from treecast_core.relay.wire.frames import Heartbeat
 from treecast_core.relay.wire.link import Link, LinkEvents
 from treecast_core.relay.wire.opening import Opener, peer_name
 from treecast_core.system import sockets
@@ -30,13 +31,16 @@ TLS_RECORD_BYTES = 16 << 10
 
 
 class TlsLink(Link):
-    def __init__(self, events: LinkEvents, sock: ssl.SSLSocket, *, dialled: bool) -> None:
+    def __init__(
+        self, events: LinkEvents, sock: ssl.SSLSocket, forget: Callable[[Link], None], *, dialled: bool
+    ) -> None:
         certificate = fingerprint(sock.getpeercert(binary_form=True) or b"")
         super().__init__(events, peer_name(sock), certificate, least_round_trip(sock), dialled=dialled)
         remote = sock.getpeername()
         self.remote = (str(sockets.parse_ip(remote[0])), remote[1])
         self._socket, self._fd, self._loop = sock, sock.fileno(), asyncio.get_running_loop()
         self._unsent: deque[bytes] = deque()
+        self._forget = forget
         sockets.tune(sock, socket.IPPROTO_TCP, TCP_NOTSENT_LOWAT, UNSENT_BYTES)
         self._route = Route(sock, remote)
         self._route.watch(lambda _fault: self.close())
@@ -100,6 +104,7 @@ class TlsLink(Link):
             self.events.on_drained(self)
 
     def _release(self) -> None:
+        self._forget(self)
         self._route.unwatch()
         self._loop.remove_reader(self._fd)
         self._loop.remove_writer(self._fd)
@@ -112,6 +117,7 @@ class TlsTransport:
     ) -> None:
         self.port: int = listener.getsockname()[1]
         self._opener = Opener(credentials)
+        self._links: dict[str, list[Link]] = {}
         self._listener, self._max_handshakes = listener, max_handshakes
         self._is_local = is_local  # Whether the whole fleet is on this machine, so that loopback may be dialled.
 
@@ -137,20 +143,28 @@ class TlsTransport:
     async def _accept(self, events: LinkEvents, sock: socket.socket) -> None:
         with suppress(OSError):
             async with asyncio.timeout(HANDSHAKE_SECONDS):
-                _start_link(events, await self._opener.accept(sock), dialled=False)
+                self._start_link(events, await self._opener.accept(sock), dialled=False)
 
     async def dial(self, events: LinkEvents, peer: str, addresses: Addresses) -> Link:
         async with sockets.answer_within(HANDSHAKE_SECONDS):
             candidates = await sockets.resolve_claims(addresses, loopback=self._is_local())
-            return _start_link(events, await self._opener.dial(peer, candidates), dialled=True)
+            return self._start_link(events, await self._opener.dial(peer, candidates), dialled=True)
 
+    def _start_link(self, events: LinkEvents, sock: ssl.SSLSocket, *, dialled: bool) -> Link:
+        try:
+            link = TlsLink(events, sock, self._forget, dialled=dialled)
+        except OSError:  # The peer has already gone.
+            sock.close()
+            raise
+        for older in self._links.setdefault(link.peer, []):
+            if older.remote[0] != link.remote[0] and not older.blocked:
+                older.send(Heartbeat())  # If the peer has left that address, this goes unanswered and ends the link.
+        self._links[link.peer].append(link)
+        link.set_reading(True)
+        events.on_open(link)
+        return link
 
-def _start_link(events: LinkEvents, sock: ssl.SSLSocket, *, dialled: bool) -> Link:
-    try:
-        link = TlsLink(events, sock, dialled=dialled)
-    except OSError:  # The peer has already gone.
-        sock.close()
-        raise
-    link.set_reading(True)
-    events.on_open(link)
-    return link
+    def _forget(self, link: Link) -> None:
+        self._links[link.peer].remove(link)
+        if not self._links[link.peer]:
+            del self._links[link.peer]
