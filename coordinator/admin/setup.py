@@ -14,14 +14,14 @@ from coordinator.admin.signer import Signer
 from coordinator.registry import Registry
 from coordinator.settings import SETTINGS_FILE, CoordinatorSettings
 from treecast_core.errors import UsageError
-from treecast_core.system.files import PRIVATE, sync, write_atomically
+from treecast_core.system.files import PRIVATE, make_folder, sync, write_atomically
 from treecast_core.system.settings import dump
 
 
 def init(folder: Path, chosen: CoordinatorSettings) -> None:
     if not str(folder).isprintable() or str(folder) != str(folder).strip():
         raise UsageError(f"Mosquitto cannot use a folder named {str(folder)!r}. Choose a plainer name.")
-    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    make_folder(folder, 0o700)
     with tempfile.TemporaryDirectory(dir=folder, prefix=".new-") as name:
         draft = Path(name)
         Authority.create(draft, chosen.fleet, chosen.host)

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from treecast_core.protocol.joining import Bundle
-from treecast_core.system.files import AGENT, SHARED, write_atomically
+from treecast_core.system.files import AGENT, SHARED, make_folder, write_atomically
 from treecast_core.system.tls import Credentials
 
 SETTINGS_FILE = AGENT.settings_file
@@ -15,7 +15,7 @@ def device_credentials(folder: Path) -> Credentials:
 
 
 def write_key(folder: Path, pem: bytes) -> None:
-    folder.mkdir(mode=0o750, parents=True, exist_ok=True)
+    make_folder(folder)
     write_atomically(device_credentials(folder).key, pem)
 
 

@@ -1,7 +1,6 @@
 """Runs a service: logs, signals, background tasks and systemd's notifications."""
 
 import asyncio
-import ctypes
 import logging
 import os
 import resource
@@ -14,6 +13,7 @@ from typing import Any
 log = logging.getLogger(__name__)
 
 M_ARENA_MAX = -8
+PR_SET_PDEATHSIG = 1
 
 Job = Coroutine[Any, Any, None]
 
@@ -22,10 +22,9 @@ def run(service: Callable[[], Job]) -> None:
     """Runs until SIGTERM or SIGINT."""
     stamp = "" if "JOURNAL_STREAM" in os.environ else "%(asctime)s "
     logging.basicConfig(level=logging.INFO, format=f"{stamp}%(levelname)s %(message)s")
-    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
-        mallopt(M_ARENA_MAX, 1)  # Each thread would keep a heap of its own.
+    _c_function("mallopt")(M_ARENA_MAX, 1)  # Each thread would keep a heap of its own.
     most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    with suppress(ValueError):
+    with suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
     async def main() -> None:
@@ -42,8 +41,29 @@ def run(service: Callable[[], Job]) -> None:
 
 def return_free_memory() -> None:
     """glibc keeps what a round's buffers used, unless it is asked."""
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(0)
+    _c_function("malloc_trim")(0)
+
+
+def die_with_parent(stop: signal.Signals) -> Callable[[], None]:
+    """A `preexec_fn` by which a child gets `stop` when the thread that started it ends, even by SIGKILL."""
+    prctl, parent = _c_function("prctl"), os.getpid()
+
+    def in_child() -> None:
+        prctl(PR_SET_PDEATHSIG, stop)
+        if os.getppid() != parent:  # It ended before the kernel was told.
+            os._exit(1)
+
+    return in_child
+
+
+def _c_function(name: str) -> Callable[..., object]:
+    """It does nothing where the C library lacks it, as musl may, or where Python was built without ctypes."""
+    try:
+        import ctypes
+
+        return ctypes.CDLL(None)[name]
+    except (ImportError, OSError, AttributeError):
+        return lambda *_: None
 
 
 def notify(state: str) -> None:

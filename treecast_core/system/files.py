@@ -1,5 +1,6 @@
 """Writes that survive power loss, and where each end keeps its files."""
 
+import errno
 import fcntl
 import os
 import tempfile
@@ -13,6 +14,9 @@ from treecast_core.errors import TreecastError, UsageError
 StrPath = str | os.PathLike[str]
 PRIVATE = 0o600
 SHARED = 0o640
+SHARED_FOLDER = 0o750
+# How a file system with no owners or modes, such as exFAT, refuses to set them.
+NOT_KEPT = (errno.EPERM, errno.ENOTSUP, errno.ENOSYS)
 
 
 @dataclass(frozen=True)
@@ -38,7 +42,7 @@ class Role:
     def _locate(self, given: StrPath | None) -> Path:
         if chosen := given or os.environ.get(self.variable):
             return Path(chosen).expanduser().absolute()
-        if os.geteuid() == 0 or self.system_folder.exists():
+        if os.geteuid() == 0 or os.path.lexists(self.system_folder):
             return self.system_folder
         return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state", self.service)
 
@@ -52,18 +56,50 @@ def sync(path: Path) -> None:
     fd = os.open(path, os.O_RDONLY)
     try:
         os.fsync(fd)
+    except OSError as error:
+        if error.errno != errno.EINVAL or not path.is_dir():  # Some network file systems cannot flush a folder.
+            raise
     finally:
         os.close(fd)
+
+
+@contextmanager
+def _where_kept() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in NOT_KEPT:
+            raise
+
+
+def set_mode(path: Path | int, mode: int) -> None:
+    """On a disk that keeps no modes, its mount options decide."""
+    with _where_kept():
+        os.chmod(path, mode)
+
+
+def set_owner(path: Path | int, user: int, group: int) -> None:
+    """It follows no link. On a disk that keeps no owners, its mount options decide."""
+    with _where_kept():
+        os.chown(path, user, group, follow_symlinks=isinstance(path, int))
+
+
+def make_folder(folder: Path, mode: int = SHARED_FOLDER) -> None:
+    """Makes it with this mode whatever the umask, below parents that anyone may pass. One that exists is left alone."""
+    if not folder.is_dir():
+        make_folder(folder.parent, 0o755)
+        folder.mkdir(mode, exist_ok=True)
+        set_mode(folder, mode)
 
 
 def write_atomically(path: Path, data: bytes, mode: int = PRIVATE) -> None:
     fd, scratch = tempfile.mkstemp(dir=path.parent, prefix=".new-")
     try:
         with open(fd, "wb") as file:
-            os.fchmod(fd, mode)
+            set_mode(fd, mode)
             if os.geteuid() == 0:  # A command run with sudo must not lock the service out of its own files.
                 owner = path.parent.stat()
-                os.fchown(fd, owner.st_uid, owner.st_gid)
+                set_owner(fd, owner.st_uid, owner.st_gid)
             file.write(data)
             file.flush()
             os.fsync(fd)
