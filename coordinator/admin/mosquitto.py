@@ -1,8 +1,8 @@
 """Finds Mosquitto and writes its files."""
 
 import logging
-import os
-import shutil
+import re
+import subprocess
 from hashlib import sha256
 from pathlib import Path
 from string import Template
@@ -10,17 +10,20 @@ from string import Template
 from coordinator.settings import CoordinatorSettings
 from treecast_core.errors import TreecastError
 from treecast_core.protocol.messages import MAX_MESSAGE_BYTES
+from treecast_core.system import programs
 from treecast_core.system.files import template, write_atomically
 
 log = logging.getLogger(__name__)
 
 CONFIG_FILE = "mosquitto.conf"
 ACL_FILE = "mosquitto.acl"
+ACL_PLUGIN = "mosquitto_acl_file.so"
+PLUGIN_FOLDERS = "lib*", "lib*/*", "lib/*/mosquitto"  # Below the prefix. Debian uses the last.
 HEADER = "# treecast keeps this file in step with coordinator.yaml, until you edit it. Checksum: "
 
 
 def find_program() -> str:
-    if program := shutil.which("mosquitto", path=f"{os.environ.get('PATH', '')}:/usr/sbin:/usr/local/sbin"):
+    if program := programs.find("mosquitto"):
         return program
     raise TreecastError(
         "Mosquitto is not installed. On Debian or Ubuntu: `sudo apt install mosquitto`. "
@@ -28,8 +31,34 @@ def find_program() -> str:
     )
 
 
+def _major_version(program: str) -> int:
+    """0 if it does not tell. Starting it then shows what is wrong."""
+    try:
+        usage = subprocess.run([program, "-h"], capture_output=True, timeout=10).stdout
+    except (OSError, subprocess.TimeoutExpired):
+        return 0
+    found = re.search(rb"version (\d+)\.", usage)
+    return int(found[1]) if found else 0
+
+
+def _acl_option() -> str:
+    """Every Mosquitto 2 has `acl_file`, which needs no library. From 3.0 there is only the plugin."""
+    program = programs.find("mosquitto")
+    if not program or _major_version(program) < 3:
+        return "acl_file"
+    prefix = Path(program).resolve().parent.parent
+    found = [path for folder in PLUGIN_FOLDERS for path in prefix.glob(f"{folder}/{ACL_PLUGIN}")]
+    # Given a bare name, the loader searches for it. Mosquitto does not start if that fails.
+    return f"global_plugin {min(found, default=ACL_PLUGIN)}\nplugin_opt_acl_file"
+
+
 def write_files(folder: Path, settings: CoordinatorSettings, final_folder: Path | None = None) -> None:
-    values = {"folder": final_folder or folder, "port": settings.broker.port, "fleet": settings.fleet}
+    values = {
+        "folder": final_folder or folder,
+        "port": settings.broker.port,
+        "fleet": settings.fleet,
+        "acl_option": _acl_option(),
+    }
     for name in (CONFIG_FILE, ACL_FILE):
         body = Template(template(f"mosquitto/{name}")).substitute(values, packet_bytes=2 * MAX_MESSAGE_BYTES).encode()
         path = folder / name

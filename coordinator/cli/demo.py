@@ -13,7 +13,7 @@ from pathlib import Path
 import click
 
 from coordinator import control, history
-from coordinator.admin import mosquitto, setup
+from coordinator.admin import apparmor, mosquitto, setup
 from coordinator.admin.enrolment import Admin, describe
 from coordinator.api import Coordinator, ModelFile
 from coordinator.cli import text
@@ -23,6 +23,7 @@ from treecast_core.errors import TreecastError, UsageError
 from treecast_core.relay.content.chunks import file_sha256
 from treecast_core.system.bundle import SETTINGS_FILE
 from treecast_core.system.cli import say
+from treecast_core.system.daemon import die_with_parent
 from treecast_core.system.settings import BrokerSettings
 from treecast_core.system.sockets import listen
 
@@ -38,9 +39,10 @@ def run_demo(file: Path | None) -> None:
         raise UsageError(f"{file} is not a file. Give a model file, or none to use made-up weights.")
     mosquitto.find_program()
     mbit = max(MIN_UPLINK_MBIT, round(file.stat().st_size * 8 / 1e6 / ROUND_SECONDS) if file else 0)
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    for stop in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(stop, signal.default_int_handler)
     with ExitStack() as stack:
-        home = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="treecast-demo-")))
+        home = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix=apparmor.DEMO_PREFIX)))
         say(f"Starting a broker, a coordinator and {len(DEVICES)} agents, each held to {mbit} Mbit/s up...")
         coordinator = _start_fleet(stack, home, mbit)
         if file:
@@ -70,35 +72,40 @@ def _start_fleet(stack: ExitStack, home: Path, mbit: int) -> Coordinator:
     setup.init(coordinator.folder, chosen)
     with closing(Admin(coordinator.folder)) as admin:
         admin.enroll(DEVICES, home, describe(None, False, []))
-    log = stack.enter_context((home / "log").open("w"))
+    processes: dict[Path, subprocess.Popen[bytes]] = {}
 
-    def start(*words: str | Path) -> subprocess.Popen[bytes]:
-        process = stack.enter_context(subprocess.Popen([sys.executable, "-Pm", *words], stdout=log, stderr=log))
+    def start(package: str, command: str, folder: Path) -> None:
+        words = [sys.executable, "-Pm", package, command, "--dir", str(folder)]
+        with (folder / "log").open("w") as log:
+            # Not SIGKILL: `serve` must stop Mosquitto itself, since an AppArmor profile clears that one's signal.
+            process = subprocess.Popen(words, stdout=log, stderr=log, preexec_fn=die_with_parent(signal.SIGTERM))
+        processes[folder / "log"] = stack.enter_context(process)
         stack.callback(process.terminate)
-        return process
 
-    processes = [start("coordinator", "serve", "--dir", coordinator.folder)]
+    start("coordinator", "serve", coordinator.folder)
     for device in DEVICES:
         with (home / device / SETTINGS_FILE).open("a") as settings:
             settings.write(f"upload_limit_mbit: {mbit}\n")
-        processes.append(start("edge_agent", "run", "--dir", home / device))
+        start("edge_agent", "run", home / device)
     deadline = time.monotonic() + START_SECONDS
-    while time.monotonic() < deadline and all(process.poll() is None for process in processes):
+    while time.monotonic() < deadline and all(process.poll() is None for process in processes.values()):
         with suppress(control.NotServing):
             if len(coordinator.online()) == len(DEVICES):
                 return coordinator
         time.sleep(0.05)
-    raise TreecastError(f"The demo's fleet did not start. Its log:\n{(home / 'log').read_text()}")
+    logs = [log for log, process in processes.items() if process.poll() is not None] or list(processes)
+    raise TreecastError(f"The demo's fleet did not start. Its log:\n{''.join(log.read_text() for log in logs)}")
 
 
 def _broadcast(coordinator: Coordinator, home: Path, model: ModelFile, mbit: int) -> None:
     delivery = coordinator.publish(model)
     with progress_display(f"Round {delivery.round}") as on_progress:
         result = delivery.wait(on_progress=on_progress)
-    copies = [path for device in DEVICES for path in (home / device).glob(f"models/{result.round}-*/*")]
+    past = history.past_round(coordinator.folder, result.round)
+    stored = Path("models", f"{result.round}-{result.sha256}", past.record.config.name)
+    copies = [path for device in DEVICES if (path := home / device / stored).exists()]
     if sum(file_sha256(path).hex() == result.sha256 for path in copies) != len(DEVICES):
         raise TreecastError(f"Not every device has the file:\n{text.missing(result)}")
-    past = history.past_round(coordinator.folder, result.round)
     if result.round == 1:
         click.echo(f"\n{text.trees(past.trees)}\n")
     size = past.record.config.size
