@@ -50,25 +50,44 @@ def join(folder: Path, token: str, device: str | None) -> None:
 @with_folder
 @click.option("--token", help="For an image: leave this join token, and join on first boot.")
 def install(folder: Path, token: str | None) -> None:
-    """Set up and start the systemd service. The folder moves to /var/lib/treecast-agent."""
+    """Set up and start the systemd service. The folder stays where it is, unless that is a home or /tmp."""
     from edge_agent import settings
     from edge_agent.service.main import TOKEN_FILE
     from treecast_core.protocol.joining import Token
     from treecast_core.system import install as installer
     from treecast_core.system.bundle import SETTINGS_FILE
-    from treecast_core.system.files import write_atomically
+    from treecast_core.system.files import make_folder, write_atomically
 
     if token:
         line = f"{Token.parse(token)}\n"
         if (folder / SETTINGS_FILE).exists():
             raise UsageError(f"{folder} is already enrolled. Leave out --token.")
-        folder.mkdir(mode=0o750, parents=True, exist_ok=True)
+        installer.check_machine()
+        make_folder(folder)
         write_atomically(folder / TOKEN_FILE, line.encode())
     elif not (folder / TOKEN_FILE).exists():
         settings.load(folder)
     home = installer.install(AGENT, folder)
-    say(f"Installed, with its state in {home}. Next:\n  sudo treecast-agent check")
+    say(f"{installer.describe(AGENT, folder, home)} Next:\n  sudo treecast-agent check")
     say(f"To let a trainer read the models:\n  sudo usermod -aG {AGENT.service} USER")
+
+
+@main.command()
+@click.option("--purge", is_flag=True, help="Delete its key, its models and on_model's home folder too.")
+def uninstall(purge: bool) -> None:
+    """Stop and remove the systemd service. Its folder is kept."""
+    from treecast_core.system import install as installer
+
+    say(installer.uninstall(AGENT, purge=purge))
+
+
+@main.command("serve-command", hidden=True)
+def serve_command() -> None:
+    """Run one command for the installed agent, whose connection is the standard input."""
+    from edge_agent.service import command_service
+    from treecast_core.system import daemon
+
+    daemon.run(command_service.serve_command)
 
 
 @main.command()

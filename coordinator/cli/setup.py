@@ -61,16 +61,29 @@ def serve(folder: Path, no_broker: bool) -> None:
 @commands.command()
 @with_folder
 def install(folder: Path) -> None:
-    """Set up and start the systemd service. The folder moves to /var/lib/treecast."""
+    """Set up and start the systemd service. The folder stays where it is, unless that is a home or /tmp."""
     from coordinator import settings
-    from coordinator.admin import mosquitto
+    from coordinator.admin import apparmor, mosquitto
     from treecast_core.system import install as installer
 
-    if not settings.load(folder).broker.hosts:
+    if runs_broker := not settings.load(folder).broker.hosts:
         mosquitto.find_program()
-    home = installer.install(COORDINATOR, folder)
-    say(f"Installed, with its state in {home}. Next:\n  sudo treecast token")
+    home = installer.install(
+        COORDINATOR, folder, lambda home: apparmor.allow(home if runs_broker else None, reload=installer.is_booted())
+    )
+    say(f"{installer.describe(COORDINATOR, folder, home)} Next:\n  sudo treecast token")
     say(f"To let a user publish:\n  sudo usermod -aG {COORDINATOR.service} USER")
+
+
+@commands.command()
+@click.option("--purge", is_flag=True, help="Delete its folder too. Without the keys, every device must join again.")
+def uninstall(purge: bool) -> None:
+    """Stop and remove the systemd service. Its folder is kept."""
+    from coordinator.admin import apparmor
+    from treecast_core.system import install as installer
+
+    say(installer.uninstall(COORDINATOR, purge=purge))
+    apparmor.allow(None, reload=installer.is_booted())
 
 
 @commands.command("rotate-key")

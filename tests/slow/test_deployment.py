@@ -1,4 +1,4 @@
-"""Follows docs/deployment.md, command for command, on two freshly booted Debian machines."""
+"""Follows docs/deployment.md, command for command, on freshly booted Debian machines, and then departs from it."""
 
 import os
 import re
@@ -19,7 +19,7 @@ PACKAGES = "systemd,dbus,sudo,python3,python3-venv,mosquitto"
 
 
 class Machine:
-    def __init__(self, net, host, tree, home):
+    def __init__(self, net, host, tree, wheels, home):
         self.root = home / f"machine{host}"
         subprocess.run(["cp", "-a", tree, self.root], check=True)
         subprocess.run(["git", "clone", "-q", ROOT, self.root / "root/treecast"], check=True)
@@ -27,7 +27,7 @@ class Machine:
         (self.root / "etc/pip.conf").write_text("[global]\nno-index = true\nfind-links = /wheels\n")
         (self.root / "etc/hosts").write_text(f"127.0.0.1 localhost machine{host}\n{net.ip(0)} models.example.org\n")
         (self.root / "etc/hostname").write_text(f"machine{host}\n")
-        self._net, self._host, self._wheels = net, host, home / "wheels"
+        self._net, self._host, self._wheels = net, host, wheels
 
     def boot(self):
         options = "-bq", "--register=no", "--keep-unit", "--console=passive", f"--bind-ro={self._wheels}:/wheels"
@@ -48,10 +48,17 @@ class Machine:
         assert not (check and done.returncode), f"{script}\n{done.stdout}{done.stderr}"
         return done.stdout
 
+    def write(self, path, text):
+        (self.root / path.lstrip("/")).write_text(text)
 
-@pytest.fixture
-def machines(tmp_path):
-    """TREECAST_DEBIAN_TREE names a tree that debootstrap made earlier."""
+    def refusal(self, command):
+        return self.run(f"if {command} 2>&1; then false; fi")
+
+
+@pytest.fixture(scope="module")
+def materials(tmp_path_factory):
+    """A Debian tree and a folder of wheels. TREECAST_DEBIAN_TREE names a tree that debootstrap made earlier."""
+    tmp_path = tmp_path_factory.mktemp("materials")
     if not (tree := os.environ.get("TREECAST_DEBIAN_TREE")):
         subprocess.run(
             ["debootstrap", "--variant=minbase", f"--include={PACKAGES}", "bookworm", tree := tmp_path / "tree"],
@@ -62,19 +69,42 @@ def machines(tmp_path):
         r'"(.+)"', re.search(r"^dependencies = \[(.*?)\n\]", (ROOT / "pyproject.toml").read_text(), re.S | re.M)[1]
     )
     subprocess.run([sys.executable, "-m", "pip", *download, "hatchling", *requirements], check=True)
+    return tree, tmp_path / "wheels"
+
+
+@pytest.fixture
+def machines(materials, tmp_path):
     with Net(uniform(2, 100)) as net:
-        made = [Machine(net, host, tree, tmp_path) for host in net.hosts]
+        made = [Machine(net, host, *materials, tmp_path) for host in net.hosts]
         for machine in made:
             machine.boot()
         yield made
 
 
+@pytest.fixture
+def machine(materials, tmp_path):
+    """One machine with treecast, a fleet in /root/fleet that is not yet installed, and a device in /root/pi."""
+    with Net(uniform(1, 100)) as net:
+        made = Machine(net, 0, *materials, tmp_path)
+        made.boot()
+        made.run(guide_steps()[0][1])
+        made.run(
+            """systemctl disable --now mosquitto
+            treecast init --dir fleet --host models.example.org
+            treecast enroll --dir fleet --out . pi"""
+        )
+        yield made
+
+
+def guide_steps():
+    return re.findall(r"```sh\n# On (.*?):\n(.*?)```", (ROOT / "docs/deployment.md").read_text(), re.S)
+
+
 def test_the_guide_leads_to_a_first_round_through_hardened_services(machines):
     server, device, image = machines
-    guide = (ROOT / "docs/deployment.md").read_text()
     server.run("head -c 2000000 /dev/urandom > model.safetensors")
     token = ""
-    for places, script in re.findall(r"```sh\n# On (.*?):\n(.*?)```", guide, re.S):
+    for places, script in guide_steps():
         chosen = {"the server": [server], "each device": [device], "every machine": machines, "the image": [image]}
         for machine in chosen[places]:
             output = machine.run(script.replace("TOKEN", token))
@@ -112,3 +142,126 @@ def test_the_guide_leads_to_a_first_round_through_hardened_services(machines):
     server.run("treecast rotate-key; treecast publish --no-wait model.safetensors")
     for machine in (device, image):
         assert machine.run('sha256sum < "$(treecast-agent wait --after 2 --timeout 90)"') == expected
+
+
+TRAINER = """
+import os, pathlib, subprocess, sys, time
+model = pathlib.Path(sys.argv[1]).read_text()
+with open("ran", "a") as ran:
+    print(model, file=ran)
+if model == "slow" and not os.path.exists("hurry"):
+    time.sleep(600)
+if model == "bad":
+    subprocess.Popen(["sleep", "600"])
+    raise ValueError("bad shape")
+memory = b"x" * 400_000_000
+subprocess.run(["sh", "/opt/look-around"], check=True)
+"""
+LOOK_AROUND = """
+echo the trainer speaks > /dev/stderr
+{
+    id -nG; echo "$HOME"; cat /dev/video-test
+    python3 -c 'import socket; socket.create_connection(("models.example.org", 7400)); print("has a network")'
+    find /var/lib/treecast-agent/ /run/treecast-agent-command.sock -maxdepth 1 -writable -printf 'writes %f\\n'
+    find /var/lib/treecast-agent/ -maxdepth 1 -readable -printf 'reads %f\\n'
+} > seen.part
+mv seen.part seen
+"""
+
+
+def test_on_model_has_what_a_trainer_needs_and_no_key(machine):
+    def publish(text):
+        machine.run(f"printf {text} > m; treecast publish m")
+
+    def home(name):
+        return machine.run(f"cat /var/lib/treecast-trainer/{name}", check=False)
+
+    machine.write("/opt/train.py", TRAINER)
+    machine.write("/opt/look-around", LOOK_AROUND)
+    machine.run(
+        """echo 'on_model: [python3, /opt/train.py, "{path}"]' >> pi/agent.yaml
+        echo a camera > /dev/video-test; chgrp video /dev/video-test; chmod 660 /dev/video-test
+        touch pi/token; mkdir pi/state; chmod -R a+rX pi  # As after a copy by way of a memory stick.
+        umask 077; treecast install --dir fleet; treecast-agent install --dir pi; test ! -e pi"""
+    )
+    until(lambda: "1 online" in machine.run("treecast status"))
+
+    publish("good")
+    groups, *seen = until(lambda: home("seen")).splitlines()
+    assert {"treecast-trainer", "video"} <= set(groups.split())
+    assert {"/var/lib/treecast-trainer", "a camera", "has a network", "reads models"} <= set(seen)
+    assert not {"reads device.key", "reads agent.yaml", "reads token", "reads state"} & set(seen)
+    assert not [line for line in seen if line.startswith("writes")]
+    assert "the trainer speaks" in machine.run("journalctl -u treecast-agent -o cat")
+
+    publish("bad")
+    until(lambda: "ValueError: bad shape" in machine.run("treecast errors --json"))
+    publish("slow")
+    until(lambda: home("ran").endswith("slow\n"))
+    machine.run("systemctl stop treecast-agent")
+    until(lambda: not machine.run("systemctl list-units --all --plain --no-legend 'treecast-agent-command@*'"))
+    machine.run("systemctl start treecast-agent")
+    until(lambda: home("ran").endswith("slow\nslow\n"))
+    machine.run("touch /var/lib/treecast-trainer/hurry")
+    machine.shut_down()
+    machine.boot()
+    until(lambda: home("ran") == "good\nbad\nslow\nslow\nslow\n")
+    assert machine.run("treecast errors --json").count('"command"') == 1
+
+
+def test_a_folder_stays_on_its_disk_and_outlives_its_service(machine):
+    machine.write("/etc/fstab", "/srv/disk /mnt/big\\040disk none bind 0 0\n")
+    machine.run(
+        """mkdir -p /srv/disk '/mnt/big disk' /etc/apparmor.d/local; systemctl daemon-reload; mount '/mnt/big disk'
+        printf 'profile mosquitto /usr/sbin/mosquitto {\\n include <local/mosquitto>\\n}' > /etc/apparmor.d/mosquitto
+        treecast backup --dir fleet backup.tar.gz; cd '/mnt/big disk'
+        umask 077; mkdir fleet; tar -xf ~/backup.tar.gz -C fleet; treecast enroll --dir fleet --out devices/new jetson
+        treecast install --dir fleet; treecast-agent install --dir devices/new/jetson"""
+    )
+    assert '"/mnt/big disk/fleet/{' in machine.run("cat /etc/apparmor.d/local/mosquitto")
+    assert "already leads to" in machine.refusal("treecast-agent install --dir pi")
+    machine.shut_down()
+    machine.boot()
+    for unit in ("treecast", "treecast-agent"):
+        assert "disk.mount" in machine.run(f"systemctl show -p Requires {unit}")
+    until(lambda: "1 online" in machine.run("treecast status"))
+    machine.run("echo one > m; treecast publish --to jetson m; useradd -G treecast-agent reader")
+    assert machine.run("sudo -u reader sh -c 'cat \"$(treecast-agent latest)\"'") == "one\n"
+    assert machine.run("cat /srv/disk/devices/new/jetson/models/*/m") == "one\n"
+
+    for program in ("treecast", "treecast-agent"):
+        assert "Kept /mnt/big disk/" in machine.run(f"{program} uninstall 2>&1")
+        assert "is not installed" in machine.run(f"{program} uninstall 2>&1")
+    assert machine.run("find /etc/systemd -name 'treecast*'; cat /etc/apparmor.d/local/mosquitto") == ""
+    assert machine.run("systemctl list-units --plain --no-legend 'treecast*'") == ""
+    machine.run("treecast install; treecast-agent install")
+    until(lambda: "1 online" in machine.run("treecast status"))
+    machine.run("echo two > m; treecast publish --to jetson m")
+
+    machine.run("treecast uninstall --purge; treecast-agent uninstall --purge")
+    assert machine.run("find /srv/disk -type f; find /var/lib -maxdepth 1 -name 'treecast*'") == ""
+
+
+def test_unfit_folders_are_refused_whole_and_a_disk_on_models_is_used_and_kept(machine):
+    machine.run(
+        """mkdir -p /home/me/disk /mnt/shared /mnt/closed; chmod 700 /mnt/closed; cp -a pi /mnt/closed/
+        mount -t tmpfs none /home/me/disk; cp -a pi /home/me/disk/
+        mount -t tmpfs none /mnt/shared; cp -a pi/. /mnt/shared/; touch /mnt/shared/photos"""
+    )
+    for folder, advice in (
+        ("/home/me/disk/pi", "Mount the disk elsewhere"),
+        ("/mnt/closed/pi", "chmod o+x /mnt/closed"),
+        ("/mnt/shared", "also holds photos"),
+    ):
+        assert advice in machine.refusal(f"treecast-agent install --dir {folder}")
+        assert machine.run(f"stat -c %U {folder}/device.key; find /var/lib -name 'treecast*'") == "root\n"
+
+    machine.run(
+        """mkdir -p /var/lib/treecast-agent/models; mount -t tmpfs none /var/lib/treecast-agent/models
+        mv fleet pi /tmp/; treecast install --dir /tmp/fleet; treecast-agent install --dir /tmp/pi
+        test ! -e /tmp/fleet; test ! -e /tmp/pi"""
+    )
+    inside = "nsenter -m -t $(systemctl show -p MainPID --value treecast-agent) runuser -u treecast-agent --"
+    machine.run(f"{inside} touch /var/lib/treecast-agent/models/kept")
+    assert "Kept /var/lib/treecast-agent/models" in machine.run("treecast-agent uninstall --purge 2>&1")
+    assert machine.run("find /var/lib/treecast-agent -type f") == "/var/lib/treecast-agent/models/kept\n"
