@@ -2,7 +2,7 @@ PYTHON ?= python3
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 export PATH := $(PATH):/usr/sbin
 
-.PHONY: demo test test-slow bench lock
+.PHONY: demo test test-slow test-pythons bench lock
 
 # $(call need,PACKAGES,CHECK) installs Debian packages unless CHECK succeeds, and says so first.
 need = @($(2)) >/dev/null 2>&1 || { \
@@ -21,9 +21,15 @@ test: .venv/installed-dev
 	.venv/bin/mypy
 	PYTHONHASHSEED=0 .venv/bin/pytest -q -n 3
 
-test-slow: .venv/installed-dev
+test-slow: .venv/installed-dev test-pythons
 	$(call need,nats-server systemd-container debootstrap nftables iproute2,$(call programs,nats-server systemd-nspawn debootstrap nft ip))
 	$(SUDO) .venv/bin/pytest -q -m slow
+
+# conda-forge's Pythons lack some of what Debian's has. The first also brings conda-forge's Mosquitto.
+test-pythons: .venv-conda/installed .venv-newest/installed
+	$(call need,mosquitto curl libfaketime,$(call programs,mosquitto curl) && ls /usr/lib/*/faketime)
+	PATH="$(CURDIR)/.venv-conda/sbin:$$PATH" PYTHONHASHSEED=0 .venv-conda/bin/pytest -q -n 3 tests/system
+	PYTHONHASHSEED=0 .venv-newest/bin/pytest -q -n 3 tests/system
 
 bench: .venv/installed-bench
 	$(call need,mosquitto curl nginx-light nftables iproute2 vde-switch vde-wirefilter,$(call programs,mosquitto curl nginx nft ip vde_switch wirefilter))
@@ -47,4 +53,15 @@ lock:
 
 .venv/installed-bench: .venv/installed-dev
 	.venv/bin/pip install -q -e ".[bench]"
+	@touch $@
+
+.venv-conda/installed: PACKAGES = python=3.12 mosquitto
+.venv-newest/installed: PACKAGES = python
+.venv-conda/installed .venv-newest/installed: pyproject.toml requirements-dev.lock
+	@command -v micromamba >/dev/null || { \
+		echo "These tests need micromamba, to fetch Pythons from conda-forge. To install it, see"; \
+		echo "https://mamba.readthedocs.io/en/latest/installation/micromamba-installation.html"; exit 1; }
+	rm -rf $(@D)
+	micromamba create -q -y -p "$(CURDIR)/$(@D)" --override-channels -c conda-forge $(PACKAGES) pip
+	$(@D)/bin/python -m pip install -q -r requirements-dev.lock -e .
 	@touch $@
