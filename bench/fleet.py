@@ -15,7 +15,7 @@ import psutil
 from bench.net import Link, Net, stop
 from coordinator import Coordinator, TreecastError
 from edge_agent import Models
-from treecast_core.relay.content.chunks import file_sha256
+from treecast_core.system.hashing import file_sha256
 
 BIN = Path(sys.executable).parent
 

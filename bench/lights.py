@@ -14,10 +14,11 @@ from contextlib import suppress
 from pathlib import Path
 
 from edge_agent import settings
-from treecast_core.protocol.messages import Held, Status, encode
+from treecast_core.protocol.messages import PROTOCOL, Held, Status, encode
 from treecast_core.protocol.mqtt import MqttBroker, Session
 from treecast_core.protocol.names import Topics
 from treecast_core.protocol.trust import Trust
+from treecast_core.relay.wire.opening import Opener
 from treecast_core.system import daemon, sockets
 from treecast_core.system.bundle import device_credentials
 
@@ -52,27 +53,30 @@ class Light:
             self._on_round(config.round)
 
     def report(self):
-        status = Status(self._instance, True, self._epoch, (self._address,), held=self._held, round=self._trust.round)
+        position = {
+            "round": self._trust.round,
+            "revision": self._trust.revision,
+            "protocol": PROTOCOL,
+            "key_digest": self._trust.key_digest,
+        }
+        status = Status(self._instance, True, self._epoch, (self._address,), held=self._held, **position)
         self._broker.publish(self._topics.status(self._id), encode(status), retain=True)
 
 
-async def _answer_dials(listener, lights):
+async def _answer_dials(listener, lights, tasks):
     """Each light has a loopback address of its own, so the coordinator finds it reachable and plans real trees."""
 
-    def shake(sock):
-        context = lights[str(sockets.parse_ip(sock.getsockname()[0]))].credentials.relay_context(server=True)
-        sock.settimeout(5)
+    async def answer(sock):
         with suppress(OSError):
-            context.wrap_socket(sock, server_side=True).close()
+            (await Opener(lights[str(sockets.parse_ip(sock.getsockname()[0]))].credentials).accept(sock)).close()
 
     while True:
-        sock, _ = await asyncio.get_running_loop().sock_accept(listener)
-        asyncio.get_running_loop().run_in_executor(None, shake, sock)
+        tasks.create_task(answer(await sockets.accept(listener)))
 
 
 async def _main(folders):
     logging.disable(logging.WARNING)
-    listener, lights, counts, tasks = sockets.listen(0, ""), {}, Counter(), daemon.Tasks()
+    listener, lights, counts = sockets.listen(0, ""), {}, Counter()
 
     def on_round(number):
         counts[number] += 1
@@ -81,13 +85,13 @@ async def _main(folders):
             for light in lights.values():
                 asyncio.get_running_loop().call_later(2, light.report)
 
-    tasks.spawn(_answer_dials(listener, lights))
-    for index, folder in enumerate(folders):
-        host = str(ipaddress.ip_address("127.1.0.1") + index)
-        lights[host] = Light(Path(folder), (host, listener.getsockname()[1]), on_round)
-        tasks.spawn(lights[host].run())
-        await asyncio.sleep(START_SECONDS)
-    await tasks.supervise()
+    async with asyncio.TaskGroup() as tasks:
+        tasks.create_task(_answer_dials(listener, lights, tasks))
+        for index, folder in enumerate(folders):
+            host = str(ipaddress.ip_address("127.1.0.1") + index)
+            lights[host] = Light(Path(folder), (host, listener.getsockname()[1]), on_round)
+            tasks.create_task(lights[host].run())
+            await asyncio.sleep(START_SECONDS)
 
 
 if __name__ == "__main__":

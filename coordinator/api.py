@@ -94,8 +94,8 @@ class Delivery:
         """Stops the round. Devices that already have the model keep it."""
         control.call(self._folder, control.Cancel(self.round), int)
 
-    def _watch(self, until: int = 0, seconds: float = 0, *, names: bool = False) -> control.Standing:
-        return control.call(self._folder, control.Watch(self.round, until, seconds, names), control.Standing)
+    def _watch(self, until: int = 0, seconds: float = 0, *, names: bool = False) -> control.RoundProgress:
+        return control.call(self._folder, control.Watch(self.round, until, seconds, names), control.RoundProgress)
 
     def _result(self, needed: int) -> Result:
         last = self._watch(names=True)

@@ -50,7 +50,7 @@ class Watch(msgspec.Struct, tag=True):
     names: bool = False
 
 
-class Standing(msgspec.Struct):
+class RoundProgress(msgspec.Struct):
     round: int
     delivered: int
     hopeful: int  # Those that may still get it without anyone's help.
@@ -92,6 +92,8 @@ class DeviceView(msgspec.Struct):
     up_mbit: float | None
     down_mbit: float | None
     problem: str | None
+    version: str | None
+    last_seen: float | None  # In seconds since 1970.
 
 
 class FleetView(msgspec.Struct):

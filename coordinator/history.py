@@ -41,7 +41,7 @@ def _open(folder: Path) -> Iterator[tuple[settings.CoordinatorSettings, Registry
 def past_round(folder: Path, number: int | None) -> PastRound:
     with _open(folder) as (chosen, registry):
         number = number or max(registry.round_numbers(), default=0)
-        devices = Fleet(registry.devices(), registry.totals(), 0).devices
+        devices = Fleet(registry.devices(), registry.fleet_record(), 0).devices
         addresses = {name: address_of(device) for name, device in devices.items()}
         addresses[ROOT] = show((chosen.host, chosen.relay_port))
         return PastRound(*registry.round(number), registry.errors(number), addresses)
@@ -56,5 +56,8 @@ def errors(folder: Path, number: int | None) -> list[ErrorRecord]:
 
 def last_known_fleet(folder: Path) -> control.FleetView:
     with _open(folder) as (_, registry):
+        fleet = Fleet(registry.devices(), registry.fleet_record(), 0)
+        awaited = {device.facts.target for device in fleet.enrolled() if not device.has_target} - {0}
+        cancelled = {number for number in awaited if registry.round(number)[0].cancelled}
         note = "`treecast serve` is not running, so this is what was last known."
-        return fleet_view(Fleet(registry.devices(), registry.totals(), 0), math.inf, [note])
+        return fleet_view(fleet, math.inf, [note], cancelled, {})

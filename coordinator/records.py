@@ -4,7 +4,7 @@ import msgspec
 
 from coordinator.planning.alignment import Option
 from coordinator.planning.model import Plan, Topology
-from coordinator.planning.rates import Downlink, Gauge
+from coordinator.planning.rates import DownlinkEstimate, UplinkEstimate
 from treecast_core.protocol.messages import Address, Addresses, Held, RoundConfig, Signed, decode
 
 
@@ -31,14 +31,18 @@ class Facts(msgspec.Struct, omit_defaults=True):
     lan: bytes = b""
     upload_limit: int = 0
     coder_speed: int = 0
-    up: Gauge = msgspec.field(default_factory=Gauge)
-    lan_up: Gauge = msgspec.field(default_factory=Gauge)
-    down: Downlink = msgspec.field(default_factory=Downlink)
+    up: UplinkEstimate = msgspec.field(default_factory=UplinkEstimate)
+    lan_up: UplinkEstimate = msgspec.field(default_factory=UplinkEstimate)
+    down: DownlinkEstimate = msgspec.field(default_factory=DownlinkEstimate)
     held: tuple[Held, ...] = ()
     published: list[bytes] = []  # The latest models that were meant for it: the only bases it may use.
     target: int = 0
     missed: int = 0  # Rounds in a row that named it and were overtaken before it had them.
     errors_seen: int = 0
+    last_seen: float = 0  # By the coordinator's wall clock.
+    version: str = ""
+    protocol: int = 0  # 0 until it has said.
+    codings: tuple[int, ...] = ()
 
 
 class Outcome(msgspec.Struct, omit_defaults=True):
@@ -83,9 +87,13 @@ class ErrorRecord(msgspec.Struct):
     sequence: int
 
 
-class Totals(msgspec.Struct):
+class FleetRecord(msgspec.Struct):
+    """What the coordinator has learnt of the fleet as a whole."""
+
     last_round: int = 0
     last_active: float = 0
-    root_up: Gauge = msgspec.field(default_factory=Gauge)
-    typical_down: Downlink = msgspec.field(default_factory=Downlink)  # Until a device is seen to take more.
+    root_up: UplinkEstimate = msgspec.field(default_factory=UplinkEstimate)
+    typical_down: DownlinkEstimate = msgspec.field(
+        default_factory=DownlinkEstimate
+    )  # Until a device is seen to take more.
     surveyed_devices: int = 0

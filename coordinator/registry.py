@@ -5,17 +5,22 @@ from collections.abc import Iterable, Iterator, Set
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TypeVar
 
-from msgspec import msgpack, structs
+from msgspec import DecodeError, msgpack, structs
 
-from coordinator.records import Enrolment, ErrorRecord, Facts, Outcome, RoundRecord, Totals
-from treecast_core.errors import TreecastError, UsageError
+from coordinator.records import Enrolment, ErrorRecord, Facts, FleetRecord, Outcome, RoundRecord
+from treecast_core.errors import TreecastError, Untrusted, UsageError
 from treecast_core.system.files import write_atomically
 
 FILE = "registry.db"
 FORMAT = 1
 KEPT_ROUNDS = 100
 KEPT_ERRORS_PER_DEVICE = 200
+UNDATED = -1  # In place of a revocation's round, until `serve` has taken it in.
+RESTORE = "Restore it from a backup made with `treecast backup`"
+
+T = TypeVar("T")
 
 SCHEMA = f"""
 PRAGMA journal_mode = WAL;
@@ -37,7 +42,7 @@ PRAGMA user_version = {FORMAT};
 class Changes:
     """The service's writes, encoded on its loop and committed together on the disk's thread."""
 
-    totals: bytes
+    fleet: bytes
     facts: list[tuple[bytes, str]] = field(default_factory=list)
     rounds: list[tuple[int, bytes, bytes]] = field(default_factory=list)
     outcomes: list[tuple[int, str, bytes]] = field(default_factory=list)
@@ -55,22 +60,27 @@ class TokenRecord:
 class Registry:
     def __init__(self, folder: Path) -> None:
         self._path = folder / FILE
+        if not self._path.exists():
+            raise TreecastError(f"{self._path} is missing. {RESTORE}.")
         with self._explained():
             self._db = sqlite3.connect(
-                f"{self._path.absolute().as_uri()}?mode=rw", 30, isolation_level=None, check_same_thread=False, uri=True
+                f"{self._path.absolute().as_uri()}?mode=rw",
+                timeout=30,
+                isolation_level=None,
+                check_same_thread=False,
+                uri=True,
             )
-        if (found := self._rows("PRAGMA user_version")[0][0]) != FORMAT:
-            raise UsageError(
-                f"{self._path} is in format {found}, and this treecast reads format {FORMAT}. "
-                "Upgrade treecast, or restore the file from a backup."
-            )
+        if not (found := self._rows("PRAGMA user_version")[0][0]):
+            raise self._damaged("it is empty")
+        if found != FORMAT:
+            raise UsageError(f"{self._path} is in format {found}, and this treecast reads {FORMAT}. Upgrade treecast.")
 
     @staticmethod
     def create(folder: Path) -> None:
         write_atomically(folder / FILE, b"")
         with closing(sqlite3.connect(folder / FILE)) as db:
             db.executescript(SCHEMA)
-            db.execute("INSERT INTO totals VALUES (?)", [msgpack.encode(Totals())])
+            db.execute("INSERT INTO totals VALUES (?)", [msgpack.encode(FleetRecord())])
             db.commit()
 
     def close(self) -> None:
@@ -80,10 +90,24 @@ class Registry:
     def _explained(self) -> Iterator[None]:
         try:
             yield
+        except UnicodeDecodeError:
+            raise self._damaged("it has text that cannot be read") from None
         except sqlite3.Error as error:
+            name = getattr(error, "sqlite_errorname", "")
+            if not name or name.startswith(("SQLITE_CORRUPT", "SQLITE_NOTADB", "SQLITE_ERROR")):
+                raise self._damaged(str(error)) from None
             raise TreecastError(
-                f"Cannot use {self._path}: {error}. Check its permissions and the free space, or restore a backup."
+                f"Cannot use {self._path}: {error}. Check its permissions and the free space."
             ) from None
+
+    def _damaged(self, why: str) -> TreecastError:
+        return TreecastError(f"{self._path} is damaged: {why}. {RESTORE}.")
+
+    def _decode(self, data: bytes, kind: type[T]) -> T:
+        try:
+            return msgpack.decode(data, type=kind)
+        except (DecodeError, UnicodeDecodeError, TypeError) as error:
+            raise self._damaged(f"a record cannot be read ({error})") from None
 
     def _rows(self, query: str, *values: object) -> list[sqlite3.Row]:
         with self._explained():
@@ -95,6 +119,10 @@ class Registry:
         with self._explained(), self._db:
             yield
 
+    def change_count(self) -> int:
+        """It differs whenever another connection has written since the last call."""
+        return int(self._rows("PRAGMA data_version")[0][0])
+
     def copy_to(self, path: Path) -> None:
         with self._explained(), closing(sqlite3.connect(path)) as copy:
             self._db.backup(copy)
@@ -103,25 +131,33 @@ class Registry:
 
     def devices(self) -> dict[str, tuple[Enrolment, Facts]]:
         rows = self._rows("SELECT id, enrolment, facts FROM devices ORDER BY id")
-        return {row[0]: (msgpack.decode(row[1], type=Enrolment), msgpack.decode(row[2], type=Facts)) for row in rows}
+        return {row[0]: (self._decode(row[1], Enrolment), self._decode(row[2], Facts)) for row in rows}
 
     def enrolments(self) -> dict[str, Enrolment]:
         rows = self._rows("SELECT id, enrolment FROM devices ORDER BY id")
-        return {row[0]: msgpack.decode(row[1], type=Enrolment) for row in rows}
+        return {row[0]: self._decode(row[1], Enrolment) for row in rows}
 
     def device_count(self) -> int:
         return int(self._rows("SELECT count(*) FROM devices")[0][0])
 
     def enrolment(self, device: str) -> Enrolment | None:
         rows = self._rows("SELECT enrolment FROM devices WHERE id = ?", device)
-        return msgpack.decode(rows[0][0], type=Enrolment) if rows else None
+        return self._decode(rows[0][0], Enrolment) if rows else None
 
     def set_enrolment(self, device: str, enrolment: Enrolment) -> None:
-        query = "INSERT INTO devices VALUES (?, ?, ?) ON CONFLICT DO UPDATE SET enrolment = excluded.enrolment"
+        query = "INSERT INTO devices VALUES (?, ?, ?) ON CONFLICT (id) DO UPDATE SET enrolment = excluded.enrolment"
         self._rows(query, device, msgpack.encode(enrolment), msgpack.encode(Facts()))
 
+    def remove_device(self, device: str) -> None:
+        self._rows("DELETE FROM devices WHERE id = ?", device)
+
     def add_revocation(self, certificate: bytes) -> None:
-        self._rows("INSERT OR IGNORE INTO revocations VALUES (?, ?)", certificate, self.totals().last_round)
+        """Only `serve` knows the last round in which it has a place, since a round may be starting just now."""
+        self._rows("INSERT OR IGNORE INTO revocations VALUES (?, ?)", certificate, UNDATED)
+
+    def date_revocations(self, last_round: int) -> None:
+        if self._rows("SELECT 1 FROM revocations WHERE round = ?", UNDATED):
+            self._rows("UPDATE revocations SET round = ? WHERE round = ?", last_round, UNDATED)
 
     def revocations(self) -> dict[bytes, int]:
         """Each revoked certificate, with the last round in which it may have had a place."""
@@ -132,16 +168,19 @@ class Registry:
         self._rows("INSERT INTO tokens VALUES (?, ?, ?, ?)", *values)
 
     def remove_token(self, token_id: str) -> bool:
-        return bool(self._rows("DELETE FROM tokens WHERE id = ? RETURNING id", token_id))
+        with self._explained():
+            return bool(self._db.execute("DELETE FROM tokens WHERE id = ?", [token_id]).rowcount)
 
     def tokens(self) -> list[TokenRecord]:
         rows = self._rows("SELECT id, digest, expires, enrolment FROM tokens ORDER BY expires")
-        return [TokenRecord(row[0], row[1], row[2], msgpack.decode(row[3], type=Enrolment)) for row in rows]
+        return [TokenRecord(row[0], row[1], row[2], self._decode(row[3], Enrolment)) for row in rows]
 
     # Rounds and errors
 
-    def totals(self) -> Totals:
-        return msgpack.decode(self._rows("SELECT totals FROM totals")[0][0], type=Totals)
+    def fleet_record(self) -> FleetRecord:
+        if not (rows := self._rows("SELECT totals FROM totals")):
+            raise self._damaged("the fleet's record is missing")
+        return self._decode(rows[0][0], FleetRecord)
 
     def round_numbers(self) -> list[int]:
         return [row[0] for row in self._rows("SELECT number FROM rounds ORDER BY number")]
@@ -154,8 +193,13 @@ class Registry:
             advice = f"The latest is round {known[-1]}." if known else "Start one with `treecast publish FILE`."
             raise TreecastError(f"There is no record of {f'round {number}' if number else 'any round'}. {advice}")
         outcomes = self._rows("SELECT device, outcome FROM outcomes WHERE round = ?", number)
-        decoded = {row[0]: msgpack.decode(row[1], type=Outcome) for row in outcomes}
-        return msgpack.decode(rows[0][0], type=RoundRecord), rows[0][1], decoded
+        decoded = {row[0]: self._decode(row[1], Outcome) for row in outcomes}
+        record = self._decode(rows[0][0], RoundRecord)
+        try:
+            record.config  # noqa: B018
+        except Untrusted as error:
+            raise self._damaged(f"round {number} cannot be read ({error})") from None
+        return record, rows[0][1], decoded
 
     def errors(self, round_number: int | None = None) -> list[ErrorRecord]:
         rows = self._rows("SELECT * FROM errors WHERE ?1 IS NULL OR round = ?1 ORDER BY rowid", round_number)
@@ -163,10 +207,11 @@ class Registry:
 
     def commit(self, changes: Changes) -> None:
         with self.transaction():
-            self._db.execute("UPDATE totals SET totals = ?", [changes.totals])
+            self._db.execute("UPDATE totals SET totals = ?", [changes.fleet])
             self._db.executemany("UPDATE devices SET facts = ? WHERE id = ?", changes.facts)
             self._db.executemany(
-                "INSERT INTO rounds VALUES (?, ?, ?) ON CONFLICT DO UPDATE SET record = excluded.record", changes.rounds
+                "INSERT INTO rounds VALUES (?, ?, ?) ON CONFLICT (number) DO UPDATE SET record = excluded.record",
+                changes.rounds,
             )
             self._db.executemany("INSERT OR REPLACE INTO outcomes VALUES (?, ?, ?)", changes.outcomes)
             self._add_errors(changes.errors)
@@ -179,8 +224,8 @@ class Registry:
             [(device, KEPT_ERRORS_PER_DEVICE) for device in {error.device for error in errors}],
         )
 
-    def forget_old_rounds(self, live: Set[int]) -> None:
-        old = [[number] for number in self.round_numbers()[:-KEPT_ROUNDS] if number not in live]
+    def forget_old_rounds(self, targets: Set[int]) -> None:
+        old = [[number] for number in self.round_numbers()[:-KEPT_ROUNDS] if number not in targets]
         if old:
             with self.transaction():
                 self._db.executemany("DELETE FROM rounds WHERE number = ?", old)

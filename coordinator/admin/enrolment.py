@@ -27,6 +27,10 @@ from treecast_core.system.bundle import BROKER_AUTHORITY_FILE, SETTINGS_FILE, wr
 MAX_DEVICES = 100_000
 
 
+class IdTaken(TreecastError):
+    """A device with a good token wants an id that another key has."""
+
+
 def unknown_device(device: str, known: Iterable[str]) -> UsageError:
     check_device_id(device)
     near = difflib.get_close_matches(device, list(known)[:5000], n=1)
@@ -113,6 +117,12 @@ class Admin:
                 self._registry.set_enrolment(device, msgspec.structs.replace(enrolment, revoked=True))
             self._revoke([enrolment.certificate for enrolment in enrolments.values()])
 
+    def forget(self, devices: Sequence[str]) -> None:
+        with self._registry.transaction():
+            self._revoke([self._known(device).certificate for device in devices])
+            for device in devices:
+                self._registry.remove_device(device)
+
     def _revoke(self, certificates: list[bytes]) -> None:
         for certificate in certificates:
             self._registry.add_revocation(certificate)
@@ -155,7 +165,10 @@ class Admin:
                 enrolment = msgspec.structs.replace(token.enrolment, certificate=self._authority.issue(device, key))
                 self._registry.set_enrolment(device, enrolment)
             elif enrolment.revoked or x509.load_der_x509_certificate(enrolment.certificate).public_key() != key:
-                raise TreecastError(f"The id {device!r} is taken. Join with another --id.")
+                raise IdTaken(
+                    f"The id {device!r} is taken. If this device was flashed anew, run `treecast forget {device}` "
+                    "on the server. Otherwise join with another --id."
+                )
         return self._bundle(device, enrolment.certificate, Signer.load(self._folder).public_key)
 
 

@@ -20,10 +20,10 @@ from coordinator.cli import text
 from coordinator.cli.progress import progress_display
 from coordinator.settings import CoordinatorSettings
 from treecast_core.errors import TreecastError, UsageError
-from treecast_core.relay.content.chunks import file_sha256
 from treecast_core.system.bundle import SETTINGS_FILE
 from treecast_core.system.cli import say
 from treecast_core.system.daemon import die_with_parent
+from treecast_core.system.hashing import file_sha256
 from treecast_core.system.settings import BrokerSettings
 from treecast_core.system.sockets import listen
 

@@ -33,11 +33,15 @@ def with_description(command: Callable[..., Any]) -> Callable[..., Any]:
     return click.option("--site", help="Devices of one site share a LAN and one WAN link.")(command)
 
 
-@contextmanager
-def _changing(folder: Path) -> Iterator["Admin"]:
+def _open_admin(folder: Path) -> "Admin":
     from coordinator.admin.enrolment import Admin
 
-    with closing(Admin(folder)) as admin:
+    return Admin(folder)
+
+
+@contextmanager
+def _changing(folder: Path) -> Iterator["Admin"]:
+    with closing(_open_admin(folder)) as admin:
         yield admin
     control.notify(folder, control.Reload())
 
@@ -89,17 +93,31 @@ def set_(
 @with_ids
 def revoke(folder: Path, devices: tuple[str, ...]) -> None:
     """Shut devices out, at once and for good."""
-    from coordinator.admin.authority import REVOCATION_FILE
-    from coordinator.admin.enrolment import Admin
-
-    with closing(Admin(folder)) as admin:
+    with closing(_open_admin(folder)) as admin:
         admin.revoke(devices)
         tokens = admin.tokens()
     say("Revoked.")
-    if not control.notify(folder, control.Reload()):
-        say(f"If a broker is running, restart it with {folder / 'keys' / REVOCATION_FILE}, or remove the device there.")
+    _evict(folder)
     if tokens:
         say("A join token is still in force. If the device knows it, withdraw it: see `treecast token --list`.")
+
+
+@commands.command()
+@with_folder
+@with_ids
+def forget(folder: Path, devices: tuple[str, ...]) -> None:
+    """Revoke devices and free their ids, so that a reflashed device can join again."""
+    with closing(_open_admin(folder)) as admin:
+        admin.forget(devices)
+    say("Forgotten. Any device with a join token can now take these ids.")
+    _evict(folder)
+
+
+def _evict(folder: Path) -> None:
+    from coordinator.admin.authority import REVOCATION_FILE
+
+    if not control.notify(folder, control.Reload()):
+        say(f"If a broker is running, restart it with {folder / 'keys' / REVOCATION_FILE}, or remove the device there.")
 
 
 @commands.command()
@@ -112,9 +130,9 @@ def token(
     folder: Path, expires: str, site: str | None, metered: bool, labels: list[str], listing: bool, withdraw: str | None
 ) -> None:
     """Print a join token, good for many devices."""
-    from coordinator.admin.enrolment import Admin, describe
+    from coordinator.admin.enrolment import describe
 
-    with closing(Admin(folder)) as admin:
+    with closing(_open_admin(folder)) as admin:
         if withdraw is not None:
             admin.withdraw_token(withdraw)
             say("Withdrawn. Devices that joined with it stay.")

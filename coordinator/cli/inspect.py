@@ -90,8 +90,11 @@ def errors(folder: Path, number: int | None, wants_json: bool) -> None:
     if wants_json:
         print_json(found)
         return
-    rows = [[error.round, error.device, error.kind, error.chunk, error.sender, error.detail] for error in found]
-    header = ["ROUND", "DEVICE", "KIND", "CHUNK", "SENDER", "DETAIL"]
+    rows = [
+        [text.moment(error.time), error.round, error.device, error.kind, error.chunk, error.sender, error.detail]
+        for error in found
+    ]
+    header = ["TIME", "ROUND", "DEVICE", "KIND", "CHUNK", "SENDER", "DETAIL"]
     click.echo("\n".join(text.table([header, *rows])) if rows else "No errors.")
 
 

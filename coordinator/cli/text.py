@@ -1,5 +1,6 @@
 """Results as plain text."""
 
+import time
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -18,6 +19,18 @@ def size(count: float) -> str:
         if count >= scale:
             return f"{count / scale:.1f} {unit}"
     return f"{count:.0f} bytes"
+
+
+def moment(seconds: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(seconds))
+
+
+def ago(seconds: float) -> str:
+    span = max(0, time.time() - seconds)
+    for unit, scale in (("d", 86400), ("h", 3600), ("min", 60)):
+        if span >= scale:
+            return f"{span // scale:.0f} {unit} ago"
+    return f"{span:.0f} s ago"
 
 
 def first_few(lines: Sequence[str], most: int = FEW) -> list[str]:
@@ -94,7 +107,7 @@ def fleet(view: FleetView, *, everyone: bool) -> str:
         lines.append(f"{len(devices)} need attention. --all lists every device.")
     shown = devices if everyone else devices[:MAX_LISTED_DEVICES]
     if shown:
-        header = ["ID", "ROUND", "MISSED", "SITE", "REACH", "UP", "DOWN", "LABELS", "STATE"]
+        header = ["ID", "ROUND", "MISSED", "SITE", "REACH", "UP", "DOWN", "LABELS", "VERSION", "SEEN", "STATE"]
         lines += ["", *table([header, *map(_row, shown)])]
     if len(shown) < len(devices):
         lines.append(f"... and {len(devices) - len(shown)} more")
@@ -114,5 +127,7 @@ def _row(device: DeviceView) -> list[object]:
         "metered" if device.metered else device.up_mbit and f"{device.up_mbit:g} Mbit/s",
         device.down_mbit and f"{device.down_mbit:g} Mbit/s",
         ",".join(device.labels) or None,
+        device.version,
+        "now" if device.online else device.last_seen and ago(device.last_seen),
         state,
     ]

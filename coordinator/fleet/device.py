@@ -5,7 +5,8 @@ from collections import deque
 from dataclasses import dataclass, field
 
 from coordinator.records import Enrolment, Facts
-from treecast_core.protocol.messages import Addresses, Kind
+from treecast_core.protocol.messages import PROTOCOL, Addresses, Kind
+from treecast_core.protocol.versions import upgrade_advice
 from treecast_core.system.tls import fingerprint
 
 CLONE_SECONDS = 600
@@ -35,7 +36,8 @@ class Device:
     failure: str = ""
     refuses_key: bool = False
     accusers: dict[str, Accusation] = field(default_factory=dict)
-    assignment: bytes = b""  # Its retained config, to publish again if the broker loses it.
+    warning: str = ""
+    peak_rate: int = 0  # The fastest that it says it has sent.
 
     def __post_init__(self) -> None:
         self.certificate = fingerprint(self.enrolment.certificate)
@@ -61,6 +63,16 @@ class Device:
     def holds(self, sha256: bytes) -> bool:
         return any(held.sha256 == sha256 for held in self.facts.held)
 
+    @property
+    def has_target(self) -> bool:
+        """Whether it holds the model of its target now."""
+        return any(held.round == self.facts.target for held in self.facts.held)
+
+    @property
+    def upgrade_advice(self) -> str:
+        """Nothing, unless it is known to speak another protocol."""
+        return upgrade_advice(device=self.facts.protocol or PROTOCOL, coordinator=PROTOCOL)
+
     def is_cloned(self, now: float) -> bool:
         return now - self.cloned_at < CLONE_SECONDS
 
@@ -76,7 +88,7 @@ class Device:
 
     def is_present(self, now: float) -> bool:
         """Whether it can be planned for. Everyone else is told to ask the root."""
-        return self.facts.online and not (self.silent or self.failure or self.is_cloned(now))
+        return self.facts.online and not (self.silent or self.failure or self.upgrade_advice or self.is_cloned(now))
 
     def accusations(self, round_number: int, now: float) -> dict[str, Accusation]:
         """Those of this round, and failed dials, which outlast a round."""

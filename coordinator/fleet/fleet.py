@@ -1,42 +1,58 @@
 """All devices: who is enrolled, who is there, and who is chosen for a round."""
 
+import math
 import random
 from collections import deque
 
 from coordinator.admin.enrolment import unknown_device
 from coordinator.control import Publish
 from coordinator.fleet.device import Device
-from coordinator.records import Enrolment, Facts, Totals
+from coordinator.records import Enrolment, Facts, FleetRecord
 from treecast_core.errors import TreecastError, UsageError, printable
 from treecast_core.protocol.messages import Status
 
+REMEMBERED_MODELS = 4
+
 
 class Fleet:
-    def __init__(self, stored: dict[str, tuple[Enrolment, Facts]], totals: Totals, root_limit: int) -> None:
+    def __init__(self, stored: dict[str, tuple[Enrolment, Facts]], record: FleetRecord, root_limit: int) -> None:
         self.devices = {name: Device(name, *parts) for name, parts in stored.items()}
-        self.totals, self.root_limit = totals, root_limit
-        self.unsaved: dict[str, Device] = {}
-
-    def touch(self, device: Device) -> None:
-        self.unsaved[device.id] = device
+        self.record, self.root_limit = record, root_limit
 
     def enrolled(self) -> list[Device]:
         return [device for device in self.devices.values() if not device.enrolment.revoked]
 
-    def merge(self, enrolments: dict[str, Enrolment]) -> list[Device]:
-        """Takes in the operator's changes, and returns the known devices that they concern."""
-        changed = []
-        for name, enrolment in enrolments.items():
-            if not (device := self.devices.get(name)):
-                self.devices[name] = Device(name, enrolment, Facts())
-            elif device.enrolment != enrolment:
-                if device.enrolment.certificate != enrolment.certificate:  # Perhaps on other hardware, too.
-                    facts = Facts(target=device.facts.target, published=device.facts.published)
-                    device = self.devices[name] = Device(name, enrolment, facts)
-                    self.touch(device)
-                device.enrolment = enrolment
-                changed.append(device)
-        return changed
+    def targets(self) -> set[int]:
+        return {device.facts.target for device in self.devices.values()} - {0}
+
+    @property
+    def known_root_up(self) -> int:
+        return self.record.root_up.rate or self.root_limit
+
+    def enrol(self, name: str, enrolment: Enrolment) -> Device | None:
+        """Takes in what the operator has said. Returns the device if it was known and this changes it."""
+        if not (device := self.devices.get(name)):
+            self.devices[name] = Device(name, enrolment, Facts())
+            return None
+        if device.enrolment == enrolment:
+            return None
+        if device.enrolment.certificate != enrolment.certificate:  # It may be on other hardware, too.
+            facts = Facts(target=device.facts.target, published=device.facts.published)
+            device = self.devices[name] = Device(name, enrolment, facts)
+        device.enrolment = enrolment
+        return device
+
+    def forget(self, name: str) -> Device:
+        for device in self.devices.values():
+            device.accusers.pop(name, None)
+        return self.devices.pop(name)
+
+    def set_target(self, device: Device, number: int, sha256: bytes, *, missed_last: bool) -> None:
+        facts = device.facts
+        facts.target = number
+        facts.missed += missed_last
+        facts.published = list(dict.fromkeys([sha256, *device.bases, *facts.published]))[:REMEMBERED_MODELS]
+        device.failure, device.report_due = "", math.inf
 
     def select(self, request: Publish) -> list[Device]:
         for name in request.to or ():
@@ -66,8 +82,12 @@ class Fleet:
 
     def hear(self, device: Device, status: Status, now: float) -> bool:
         """Takes in a live status. Returns whether it matters to a plan."""
-        facts, failure = device.facts, printable(status.failure) if status.round == device.facts.target else ""
-        before = (device.is_present(now), facts.addresses, facts.upload_limit, facts.lan)
+        facts = device.facts
+
+        def what_plans_use() -> object:
+            return device.is_present(now), facts.addresses, facts.upload_limit, facts.lan, facts.codings
+
+        before = what_plans_use()
         if status.instance != facts.instance:
             device.former_instances = device.former_instances or deque(maxlen=4)
             if status.instance in device.former_instances:  # A process never comes back, so there are two.
@@ -77,14 +97,18 @@ class Fleet:
             device.accusers.clear()
         if status.addresses != facts.addresses:
             facts.reachable = facts.reached_at = None
-        if (facts.online, facts.instance, facts.held) != (True, status.instance, status.held):
-            self.touch(device)
-        facts.online, facts.instance, facts.held, facts.addresses = True, status.instance, status.held, status.addresses
-        facts.lan, facts.upload_limit, facts.coder_speed = status.lan, status.upload_limit, status.coder_speed
-        device.refuses_key = False
-        device.answered, device.silent, device.failure = True, False, failure
-        return before != (device.is_present(now), facts.addresses, facts.upload_limit, facts.lan)
-
-    @property
-    def known_root_up(self) -> int:
-        return self.totals.root_up.rate or self.root_limit
+        facts.online = device.answered = True
+        device.silent = device.refuses_key = False
+        facts.instance = status.instance
+        facts.held = status.held
+        facts.addresses = status.addresses
+        facts.lan = status.lan
+        facts.upload_limit = status.upload_limit
+        facts.coder_speed = status.coder_speed
+        facts.codings = status.codings
+        facts.protocol = status.protocol
+        facts.version = printable(status.version)
+        device.peak_rate = status.peak_rate
+        device.warning = printable(status.warning)
+        device.failure = printable(status.failure) if status.round == facts.target else ""
+        return before != what_plans_use()

@@ -29,7 +29,7 @@ FAIR_SECONDS, FAIR_BYTES = 0.3, 128 << 10  # A few frames more or less must not 
 AMPLE_BYTES = 1 << 20  # On a fast link this much will do, however short.
 
 
-class Gauge(msgspec.Struct, array_like=True):
+class UplinkEstimate(msgspec.Struct, array_like=True):
     """One link's capacity."""
 
     samples: list[int] = []
@@ -54,28 +54,28 @@ class Gauge(msgspec.Struct, array_like=True):
     def is_rough(self) -> bool:
         return self.evidence < FIRM_BYTES or (len(self.samples) < FIRM_SAMPLES and (self.rate or 0) < LOSSY_RATE)
 
-    def note(self, total: "Total", guess: float, round_number: int) -> bool:
+    def note(self, sample: "RateSample", guess: float, round_number: int) -> bool:
         """A link that was not full only shows that it can do at least this much. Returns whether the rate moved."""
-        rate, before = max(MIN_RATE, total.rate), self.rate
-        if total.full or total.probe:
+        rate, before = max(MIN_RATE, sample.rate), self.rate
+        if sample.full or sample.probe:
             self.checked_round = round_number
-        if not total.full and rate < (SAME * before if before else guess):
+        if not sample.full and rate < (SAME * before if before else guess):
             return False
-        if before and not total.full and (SAME * rate < before or total.size < FIRM_BYTES):  # Bursts look fast.
+        if before and not sample.full and (SAME * rate < before or sample.size < FIRM_BYTES):  # Bursts look fast.
             rate = before
-        outweighs = total.full and total.size > self.evidence
-        self.samples, self.evidence = [*self.samples, rate][-HISTORY:], self.evidence + total.size
-        is_news = before and not (SAME < rate / before < 1 / SAME if total.probe else COLLAPSE < rate / before < SURGE)
-        if outweighs or (is_news and (rate < (before or 0) or total.probe or total.size > FIRM_BYTES)):
-            self.samples, self.evidence = [rate], total.size
+        outweighs = sample.full and sample.size > self.evidence
+        self.samples, self.evidence = [*self.samples, rate][-HISTORY:], self.evidence + sample.size
+        is_news = before and not (SAME < rate / before < 1 / SAME if sample.probe else COLLAPSE < rate / before < SURGE)
+        if outweighs or (is_news and (rate < (before or 0) or sample.probe or sample.size > FIRM_BYTES)):
+            self.samples, self.evidence = [rate], sample.size
         elif before and max(self.samples[-2:]) < SLUMP * before:
             self.samples = self.samples[-2:]
         self.evidence = min(MAX_FLOW, self.evidence)
-        self.peak = max(self.rate or 0, int(self.peak * 0.8) if total.probe else self.peak)
+        self.peak = max(self.rate or 0, int(self.peak * 0.8) if sample.probe else self.peak)
         return not (before and 1 / NOTABLE_CHANGE < (self.rate or 0) / before < NOTABLE_CHANGE)
 
 
-class Downlink(msgspec.Struct, array_like=True):
+class DownlinkEstimate(msgspec.Struct, array_like=True):
     """Unknown, and taken as ample, until a device keeps falling behind its siblings under all of its parents."""
 
     rate: int | None = None
@@ -99,13 +99,13 @@ class Downlink(msgspec.Struct, array_like=True):
 
 
 @dataclass(frozen=True)
-class Sighting:
+class Observation:
     """A flow, and what else its receiver saw at the time."""
 
     flow: Flow
     intake: int  # From all of its senders together.
     all_limited: bool
-    downlink: Downlink
+    downlink: DownlinkEstimate
 
     def compare(self, sibling_rate: int) -> None:
         if self.flow.limited and self.all_limited and self.intake:  # To get nothing at all is an outage.
@@ -117,7 +117,7 @@ class Sighting:
 
 
 @dataclass(frozen=True)
-class Total:
+class RateSample:
     rate: int
     size: int
     full: bool
@@ -126,38 +126,38 @@ class Total:
     receivers: int = 0
 
 
-class Tally:
+class FlowAggregator:
     """Adds up what one sender's receivers saw, until all have spoken and it is enough to judge by."""
 
     def __init__(self, audience: Set[str]) -> None:
         self.audience = audience
-        self._sightings: dict[str, Sighting] = {}
+        self._observations: dict[str, Observation] = {}
         self._covered: set[str] = set()
         self._reports: Counter[str] = Counter()
         self._typical_rate = 0
 
-    def add(self, receiver: str, sighting: Sighting, known_rate: int | None) -> Total | None:
-        flow = sighting.flow
-        if (earlier := self._sightings.get(receiver)) and not flow.probe:
+    def add(self, receiver: str, observation: Observation, known_rate: int | None) -> RateSample | None:
+        flow = observation.flow
+        if (earlier := self._observations.get(receiver)) and not flow.probe:
             flow = _joined(earlier.flow, flow)
-        self._sightings[receiver] = replace(sighting, flow=flow)
+        self._observations[receiver] = replace(observation, flow=flow)
         self._reports[receiver] += 1
         if flow.microseconds >= FAIR_SECONDS * 1e6 or flow.size >= AMPLE_BYTES:
             self._covered.add(receiver)
         if not self.audience <= self._covered:
             if self._typical_rate and self._is_straggler(receiver):
-                sighting.compare(self._typical_rate)  # With what its siblings got before they finished.
+                observation.compare(self._typical_rate)  # With what its siblings got before they finished.
             return None
-        batch = [self._sightings[name] for name in self._covered]
+        batch = [self._observations[name] for name in self._covered]
         rates = [each.flow.rate for each in batch]
         seconds = statistics.median(each.flow.microseconds for each in batch) / 1e6
         if max(sum(rates), known_rate or 0) * seconds < FAIR_BYTES:
             return None
-        self._sightings, self._covered, self._reports = {}, set(), Counter()
+        self._observations, self._covered, self._reports = {}, set(), Counter()
         self._typical_rate = statistics.median_high(rates)
         for each in batch:
             each.compare(self._typical_rate)
-        return _total(batch)
+        return _sample_of(batch)
 
     def _is_straggler(self, receiver: str) -> bool:
         """It goes on reporting, and none of the others does."""
@@ -171,7 +171,7 @@ def _joined(earlier: Flow, later: Flow) -> Flow:
     return Flow(later.sender, size, microseconds, longer.limited, earlier.probe)
 
 
-def _total(batch: list[Sighting]) -> Total:
+def _sample_of(batch: list[Observation]) -> RateSample:
     flows = [each.flow for each in batch]
     rate, size = sum(flow.rate for flow in flows), sum(flow.size for flow in flows)
     held_back = sum(each.flow.rate + MIN_RATE for each in batch if each.blames_sender)
@@ -180,7 +180,7 @@ def _total(batch: list[Sighting]) -> Total:
         # Its flows begin together and end apart. The last ones have the link to themselves, so the sum is too
         # high; or they are waiting to resend, so all bytes over the longest time is too low.
         rate = int(math.sqrt(rate * size * 1e6 / max(flow.microseconds for flow in flows)))
-    return Total(rate, size, full, probe, statistics.median_high(each.intake for each in batch), len(batch))
+    return RateSample(rate, size, full, probe, statistics.median_high(each.intake for each in batch), len(batch))
 
 
 def classes(rates: Iterable[float], *, rough: bool = False) -> dict[float, float]:

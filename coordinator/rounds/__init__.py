@@ -1,1 +1,1 @@
-"""Rounds: from a file's snapshot to each device's signed place."""
+"""Rounds, from a file's snapshot to each device's place. Only `snapshots` does any I/O."""

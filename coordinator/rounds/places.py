@@ -1,14 +1,16 @@
 """Cuts a plan into each device's own place, and tells which places have to be sent."""
 
 import math
+from dataclasses import dataclass
+from itertools import islice
 
 from coordinator.fleet.device import Device
-from coordinator.planning.model import Network, Node, children_of, depths_in, same_site
-from coordinator.planning.rates import Gauge
+from coordinator.planning.model import Network, Node, Plan, children_of, depths_in, same_site
+from coordinator.planning.rates import UplinkEstimate
 from coordinator.rounds.round import Round
 from treecast_core.protocol.messages import MAX_CHILDREN, Coding, Peer, Place, Route
 from treecast_core.protocol.names import ROOT
-from treecast_core.relay.sending.outlet import PACED_BELOW, PACING_FACTOR
+from treecast_core.relay.sending.streams import PACED_BELOW, PACING_FACTOR
 
 CODER_MARGIN = 2  # Real weights code more slowly than the sample that measures the coder.
 BASES_PER_PLACE = 2
@@ -18,16 +20,25 @@ STALE_ROUNDS = 10
 SLOWED = 0.6
 MIN_REPORT_SECONDS = 0.5
 REPORTS_PER_SECOND = 500
-REPORT_COST_BYTES = 66 * 100  # Each report costs the root a TCP acknowledgement; together they get 1% of its uplink.
+REPORT_COST_BYTES = 66 * 100  # The root's TCP acknowledgements of reports may take 1% of its uplink.
 RATE_DROP = 3
+MAX_RELAY_PARENTS = 3
 
 STRAIGHT_FROM_ROOT = (Route((Peer(ROOT),), (), 1),)
 
 
+@dataclass(frozen=True)
+class RootAbility:
+    coder_speed: int
+    is_rate_known: bool
+    has_file: bool
+
+
 class Placer:
-    def __init__(self, live: Round, network: Network, root_coder_speed: int, *, rates_known: bool) -> None:
-        self._round, self._root_coder_speed, self._rates_known = live, root_coder_speed, rates_known
-        self._plan, self._broken = live.record.plan, network.broken
+    def __init__(self, live: Round, network: Network, plan: Plan, root: RootAbility) -> None:
+        self._round, self._plan, self._root = live, plan, root
+        self._broken = network.broken
+        self._holders = [] if root.has_file else [node for node in network.nodes if node.holds]
         self._nodes = {node.id: node for node in network.nodes}
         self._children = [children_of(tree) for tree in self._plan.trees]
         self._depths = [depths_in(tree, self._nodes) for tree in self._plan.trees]
@@ -53,7 +64,7 @@ class Placer:
             reachable=bool(device.facts.reachable),
             probe=may_probe and node is not None and not node.holds and self._probe_pays(device, routes, pace),
             report_ms=int(self.report_seconds * 1000),
-            rate=int(pace / len(stripes)) if self._rates_known and node else 0,
+            rate=int(pace / len(stripes)) if self._root.is_rate_known and node else 0,
             errors_seen=device.facts.errors_seen,
             cancelled=live.record.cancelled,
         )
@@ -73,30 +84,38 @@ class Placer:
         elder = self._nodes.get(tree.get(parents[0], ROOT))
         if elder and _may_feed(elder, node) and (elder.id, node.id) not in self._broken:
             parents.append(elder.id)
-        peers = [Peer(name, members[name].addresses_from(node.site)) for name in parents if name != ROOT]
+        # Where the root has no copy, those that hold the file stand in for it.
+        stand_ins = (holder.id for holder in self._holders if holder is not node and _may_feed(holder, node))
+        names = [name for name in dict.fromkeys([*parents, *islice(stand_ins, MAX_RELAY_PARENTS)]) if name != ROOT]
+        peers = [Peer(name, members[name].addresses_from(node.site)) for name in names[:MAX_RELAY_PARENTS]]
         children = self.children(node.id, stripe)[:MAX_CHILDREN]
         return Route((*peers, Peer(ROOT)), tuple(children), self._depths[stripe][node.id])
 
     def _codings(self, device: Device, pace: float) -> tuple[Coding, ...]:
         """None on a link that is faster than the coder."""
-        facts, options = device.facts, self._round.record.options
-        if not options or min(facts.coder_speed or math.inf, self._root_coder_speed) < CODER_MARGIN * pace:
+        facts = device.facts
+        options = [option for option in self._round.record.options if option.coding.id in facts.codings]
+        if not options or min(facts.coder_speed or math.inf, self._root.coder_speed) < CODER_MARGIN * pace:
             return ()
         usable = device.bases
         differences = [option.coding for option in options if option.coding.base in usable][:BASES_PER_PLACE]
         # Planes alone gain too little to risk on a link that may turn out to be fast.
-        planes = [option.coding for option in options if not option.coding.base and (self._rates_known or differences)]
+        planes = [
+            option.coding for option in options if not option.coding.base and (self._root.is_rate_known or differences)
+        ]
         return (*differences, *planes)
 
     def _probe_pays(self, device: Device, routes: tuple[Route, ...], pace: float) -> bool:
-        size, children = self._round.config.size, [child.id for route in routes for child in route.children]
+        size = self._round.config.size
+        children = [child.id for route in routes for child in route.children]
         if device.enrolment.metered or size < MIN_PROBED_BYTES:
             return False
         toward = self._nodes.get((children or [routes[0].parents[0].id])[0])
-        gauge: Gauge = device.facts.lan_up if same_site(toward, self._nodes[device.id]) else device.facts.up
-        if gauge.checked_round is None:
+        estimate: UplinkEstimate = device.facts.lan_up if same_site(toward, self._nodes[device.id]) else device.facts.up
+        if estimate.checked_round is None:
             return True
-        age, slowed = self._round.number - gauge.checked_round, (gauge.rate or 0) < SLOWED * gauge.peak
+        age = self._round.number - estimate.checked_round
+        slowed = (estimate.rate or 0) < SLOWED * estimate.peak
         return slowed or (age >= STALE_ROUNDS and (not children or size / pace > FREE_PROBE_SECONDS))
 
 

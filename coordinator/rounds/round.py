@@ -1,19 +1,24 @@
-"""One live round: its recipients, how far each has come, and what each has been told."""
+"""One round: its members, how far each has come, and whether its plan needs another look. Time is an argument."""
 
-import asyncio
-import time
+import math
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
 from hashlib import sha256
 
-from coordinator.control import Standing
 from coordinator.fleet.device import Device
 from coordinator.planning.alignment import Option
-from coordinator.planning.model import Job, Plan, Topology, children_of, same_site
-from coordinator.records import Outcome, RoundRecord
+from coordinator.planning.model import Job, Plan, Topology
+from coordinator.records import Outcome, Revision, RoundRecord
+from coordinator.rounds.audiences import Audiences
+from coordinator.rounds.tracker import PlaceTracker
 from treecast_core.protocol.messages import Place, Status
-from treecast_core.relay.content.share import Share
 
 TIMELINE_STEPS = 16
-SETTLING_SECONDS = 0.4
+KEPT_REVISIONS = 100
+OVERDUE_REPORTS = 2.5
+REPORT_SPREAD_SECONDS = 0.2
+MIN_RESEND_SECONDS = 3
+ANSWERS_PER_SECOND = 200
 
 
 def make_job(size: int, chunk_size: int, options: list[Option], topology: Topology) -> Job:
@@ -22,124 +27,192 @@ def make_job(size: int, chunk_size: int, options: list[Option], topology: Topolo
     return Job(max(1, size * ratio), max(1, chunk_size * ratio), topology)
 
 
+@dataclass(frozen=True)
+class Replan:
+    cause: str  # For the log and the report.
+    is_for_rates: bool = False
+
+
 class Round:
-    def __init__(self, record: RoundRecord, hashes: bytes, outcomes: dict[str, Outcome]) -> None:
+    def __init__(
+        self,
+        record: RoundRecord,
+        hashes: bytes,
+        outcomes: dict[str, Outcome],
+        began: float,
+        on_replan_wanted: Callable[[], None],
+    ) -> None:
+        """`began` is by the monotonic clock, so that a step of the wall clock bends no timeline."""
         self.record, self.hashes, self.outcomes = record, hashes, outcomes
         self.config = record.config
         self.config_sha256 = sha256(record.signed.payload).digest()
         self.number = self.config.round
-        self.members: dict[str, Device] = {}  # The recipients whose target it still is.
         self.delivered = sum(outcome.finished is not None for outcome in outcomes.values())
-        self.places: dict[str, Place] = {}  # As last sent.
-        self.audiences: dict[tuple[str, bool], set[str]] = {}
-        self.share: Share | None = None
-        self.failure = ""
-        self.unsettled = ""  # Why the plan should be looked at again.
-        self.hold_until = 0.0  # Until then, new rates change no plan.
         self.report_seconds = 0.5
-        self.unsaved: set[str] = set()
-        self.is_saved = False
-        self._steady_from: dict[str, float] = {}
-        self._progress = asyncio.Event()
+        self.audiences = Audiences()
+        self._began, self._on_replan_wanted = began, on_replan_wanted
+        self._members: dict[str, Device] = {}
+        self._tracker = PlaceTracker()
+        self._replan: Replan | None = None
+        self._rates_settle_at = 0.0
+
+    # Members
 
     @property
-    def elapsed(self) -> float:
-        return time.time() - self.config.created_ms / 1000
+    def members(self) -> Mapping[str, Device]:
+        """The recipients whose target it still is."""
+        return self._members
+
+    def add_member(self, device: Device, *, needs_place: bool) -> None:
+        self._members[device.id] = device
+        if needs_place:
+            self._tracker.owe(device.id)
+
+    def remove_member(self, name: str, cause: str) -> None:
+        del self._members[name]
+        self._tracker.forget(name)
+        self.request_replan(cause)
 
     def is_done(self, device: Device) -> bool:
         """Whether it holds the file now. It may have lost what it once finished."""
         return any(held.round == self.number and held.sha256 == self.config.sha256 for held in device.facts.held)
 
+    def waiting(self) -> Iterator[Device]:
+        """The members that still need the file."""
+        return (device for device in self._members.values() if not (self.record.cancelled or self.is_done(device)))
+
     @property
     def is_active(self) -> bool:
-        waiting = (device for device in self.members.values() if device.facts.online and not self.is_done(device))
-        return not self.record.cancelled and not self.failure and any(waiting)
+        return any(device.facts.online and not device.upgrade_advice for device in self.waiting())
 
-    def job(self, receivers: list[str]) -> Job:
-        least = min((self.outcomes[name].verified_bytes for name in receivers), default=0)
-        record = self.record
-        if least:  # That was a while ago.
-            least += int(record.plan.unit * len(record.plan.trees) * self.report_seconds)
-        return make_job(
-            max(self.config.chunk_size, self.config.size - least),
-            self.config.chunk_size,
-            record.options,
-            record.topology,
-        )
+    def cancel(self) -> None:
+        self.record.cancelled = True
+        for name, device in self._members.items():
+            device.report_due = math.inf
+            self._tracker.owe(name)
 
-    def hear(self, device: Device, status: Status) -> None:
-        if (outcome := self.outcomes.get(device.id)) is None:
-            return
-        size, done, elapsed = self.config.size, self.is_done(device), self.elapsed
+    # Progress
+
+    def hear(self, device: Device, status: Status, now: float) -> None:
+        if device.id in self.outcomes:
+            self._note_progress(device, status, now)
+        if device.id in self._members and not device.upgrade_advice:
+            self._note_place(device, status, now)
+
+    def _note_progress(self, device: Device, status: Status, now: float) -> None:
+        outcome, size = self.outcomes[device.id], self.config.size
+        is_done, elapsed = self.is_done(device), now - self._began
         if status.round == self.number:
             outcome.verified_bytes = min(size, status.verified_bytes)
             outcome.wire_bytes = max(outcome.wire_bytes, status.wire_bytes)
-        if done:
+        if is_done:
             outcome.verified_bytes = size
-        if done and outcome.finished is None:
-            outcome.finished, self.delivered = elapsed, self.delivered + 1
+        last_drawn = outcome.timeline[-1][1] if outcome.timeline else 0
+        if is_done and outcome.finished is None:
+            outcome.finished = elapsed
+            self.delivered += 1
             device.facts.missed = 0
-            self._progress.set()
-            self._progress.clear()
-        elif not done and outcome.finished is not None and status.round == self.number:
-            outcome.finished, self.delivered = None, self.delivered - 1
-        elif outcome.verified_bytes - (outcome.timeline or [(0, 0)])[-1][1] <= size / TIMELINE_STEPS:
+        elif not is_done and outcome.finished is not None and device.id in self._members:
+            outcome.finished = None
+            self.delivered -= 1
+            self.request_replan(f"{device.id} lost the file")
+        elif outcome.verified_bytes - last_drawn <= size / TIMELINE_STEPS:
             return
         outcome.timeline = [*outcome.timeline, (elapsed, outcome.verified_bytes)][-2 * TIMELINE_STEPS :]
-        self.unsaved.add(device.id)
 
-    async def reach(self, count: int) -> None:
-        while self.delivered < count:
-            await self._progress.wait()
+    def _note_place(self, device: Device, status: Status, now: float) -> None:
+        is_settled = self.is_done(device) or self.record.cancelled or bool(device.failure)
+        is_receiving = status.round == self.number and not is_settled
+        device.report_due = now + OVERDUE_REPORTS * self.report_seconds if is_receiving else math.inf
+        if not (place := self._tracker.last_place(device.id)):
+            if not self.is_done(device):
+                self.resend_place(device.id, f"{device.id} needs a place")
+        elif (status.round, status.revision) < (self.number, place.revision):
+            if status.answers:  # It has just connected, and the broker has not handed it the retained place.
+                self._tracker.resend_soon(device.id, now, self._patience)
+        elif is_settled:
+            self._tracker.expect_nothing(device.id)
+        else:
+            self._tracker.expect_status(device.id, now, self._patience)
 
-    def standing(self, devices: dict[str, Device], now: float, outage: str, *, names: bool) -> Standing:
-        delivered, missing, hopeful, saved = [], {}, 0, 0
-        for name, outcome in self.outcomes.items():
-            if outcome.finished is not None:
-                delivered.append(name)
-                saved += max(0, self.config.size - outcome.wire_bytes)
-            elif why := self._why_not(devices[name], now):
-                missing[name] = f"{why}; {outage}" if outage else why
-            else:
-                hopeful += 1
-                state = "not responding" if devices[name].is_unresponsive(now) else "in progress"
-                missing[name] = outage or f"{state}, at {outcome.verified_bytes / max(1, self.config.size):.0%}"
-        verified = sum(outcome.verified_bytes for outcome in self.outcomes.values())
-        wire = sum(outcome.wire_bytes for outcome in self.outcomes.values())
-        lists = (sorted(delivered), missing) if names else ([], {})
-        return Standing(self.number, len(delivered), hopeful, verified, wire, saved, *lists)
+    # Places
 
-    def _why_not(self, device: Device, now: float) -> str:
-        if device.enrolment.revoked:
-            return "revoked"
-        if device.facts.target != self.number:
-            return f"given the newer round {device.facts.target}"
-        if self.record.cancelled:
-            return "the round was cancelled"
-        if not (device.facts.online or device.is_cloned(now)):
-            return device.absence
-        return device.failure or self.failure
+    @property
+    def _patience(self) -> float:
+        return max(
+            MIN_RESEND_SECONDS, 2 * OVERDUE_REPORTS * self.report_seconds, len(self._members) / ANSWERS_PER_SECOND
+        )
 
-    def audience(self, sender: str, lan: bool, now: float) -> set[str]:
-        """Nobody, just after a change: reports from before and after it would add up to nonsense."""
-        return self.audiences.get((sender, lan), set()) if now > self._steady_from.get(sender, 0) else set()
+    @property
+    def owes_places(self) -> bool:
+        return self._tracker.owes_any
+
+    def last_place(self, name: str) -> Place | None:
+        return self._tracker.last_place(name)
+
+    def has_sent(self, name: str, place_payload: bytes) -> bool:
+        return place_payload in self._tracker.last_payload(name)
+
+    def assignments(self) -> Iterator[tuple[str, bytes]]:
+        """What each member's config topic should hold."""
+        return self._tracker.payloads()
+
+    def resend_place(self, name: str, cause: str) -> None:
+        self._tracker.owe(name)
+        self.request_replan(cause)
+
+    def skip_revisions(self, revision: int) -> None:
+        """A member has seen this revision, although our record does not know of it."""
+        self.record.revision = max(self.record.revision, revision)
+
+    def on_place_sent(self, name: str, place: Place, payload: bytes, now: float) -> None:
+        self._tracker.on_sent(name, place, payload)
+        self._tracker.expect_status(name, now, self._patience)
+
+    def take_overdue(self, now: float) -> list[tuple[str, bytes]]:
+        return self._tracker.take_overdue(now, lambda name: self._members[name].online)
+
+    # Planning
+
+    def request_replan(self, cause: str) -> None:
+        self._replan = Replan(cause)
+        self._on_replan_wanted()
+
+    def on_rates_changed(self, now: float) -> None:
+        """Other links may have changed too, and a new plan would drown their reports. So this replan waits."""
+        if not self._replan:
+            self._replan = Replan("link rates changed", is_for_rates=True)
+            self.ignore_rates_until(now + self.report_seconds + REPORT_SPREAD_SECONDS)
+            self._on_replan_wanted()
+
+    def ignore_rates_until(self, time: float) -> None:
+        self._rates_settle_at = max(self._rates_settle_at, time)
+
+    @property
+    def wants_replan(self) -> bool:
+        return self._replan is not None
+
+    def take_replan(self, now: float) -> Replan | None:
+        if not self._replan or (self._replan.is_for_rates and now < self._rates_settle_at):
+            return None
+        replan, self._replan = self._replan, None
+        return replan
+
+    def remaining_job(self, receivers: list[str]) -> Job:
+        record, config = self.record, self.config
+        least = min((self.outcomes[name].verified_bytes for name in receivers), default=0)
+        if least:  # The report was a while ago.
+            least += int(record.plan.unit * len(record.plan.trees) * self.report_seconds)
+        return make_job(max(config.chunk_size, config.size - least), config.chunk_size, record.options, record.topology)
 
     def adopt(self, plan: Plan, now: float) -> None:
-        """Also notes who will be reporting on each sender: its children, or for a leaf the parent that it probes."""
-        self.record.plan, before, self.audiences = plan, self.audiences, {}
-        receiving = {name for name, device in self.members.items() if not device.holds(self.config.sha256)}
-        for tree in plan.trees:
-            for parent, children in children_of(tree).items():
-                for child in receiving.intersection(children):
-                    self.audiences.setdefault(
-                        (parent, same_site(self.members.get(parent), self.members[child])), set()
-                    ).add(child)
-        senders = {sender for sender, _ in self.audiences}
-        for leaf, parent in plan.trees[0].items():
-            if leaf not in senders:
-                self.audiences[leaf, same_site(self.members.get(parent), self.members.get(leaf))] = {parent}
-        for key, audience in self.audiences.items() if before else ():
-            if audience == before.get(key):
-                self.audiences[key] = before[key]  # The same object, so that its tally goes on.
-            else:
-                self._steady_from[key[0]] = now + self.report_seconds + SETTLING_SECONDS
+        """Starts a new revision. Once nothing travels any more, the record keeps the trees that did the work."""
+        receiving = {name for name, device in self._members.items() if not device.holds(self.config.sha256)}
+        self.audiences.follow(plan, self._members, receiving, now + self.report_seconds)
+        if any(self._members[name].is_present(now) for name in receiving):
+            self.record.plan = plan
+        self.record.revision += 1
+
+    def note_revision(self, cause: str, places: int, report_seconds: float, now: float) -> None:
+        self.report_seconds = report_seconds
+        self.record.revisions = [*self.record.revisions, Revision(now - self._began, cause, places)][-KEPT_REVISIONS:]

@@ -11,17 +11,12 @@ import msgspec
 
 from coordinator import control
 from treecast_core.errors import TreecastError, UsageError, reason
-from treecast_core.system.daemon import Tasks
 from treecast_core.system.sockets import accept
 
 Handler = Callable[[control.Request, list[int]], Awaitable[object]]
 
 
 async def serve(folder: Path, handle: Handler, on_ready: Callable[[], None]) -> None:
-    async def accept_all() -> None:
-        while True:
-            tasks.spawn(_answer(await accept(listener), handle))
-
     with socket.socket(socket.AF_UNIX) as listener:
         (folder / control.SOCKET_FILE).unlink(missing_ok=True)
         with control.socket_path(folder) as path:
@@ -29,11 +24,11 @@ async def serve(folder: Path, handle: Handler, on_ready: Callable[[], None]) -> 
         os.chmod(folder / control.SOCKET_FILE, 0o660)  # The folder's group may publish.
         listener.listen(1024)
         listener.setblocking(False)
-        tasks = Tasks()
-        tasks.spawn(accept_all())
         on_ready()
         try:
-            await tasks.supervise()
+            async with asyncio.TaskGroup() as tasks:
+                while True:
+                    tasks.create_task(_answer(await accept(listener), handle))
         finally:
             (folder / control.SOCKET_FILE).unlink(missing_ok=True)
 

@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable
 from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 
-from coordinator.admin.enrolment import Admin
+from coordinator.admin.enrolment import Admin, IdTaken
 from coordinator.settings import credentials
 from treecast_core.errors import TreecastError, Untrusted
 from treecast_core.protocol.joining import MAX_JOIN_BYTES, Bundle, JoinReply, JoinRequest
@@ -40,7 +40,12 @@ class Allowance:
             del self._paid_until[next(iter(self._paid_until))]
 
 
-async def serve(folder: Path, listener: socket.socket, on_joined: Callable[[str], Awaitable[None]]) -> None:
+async def serve(
+    folder: Path,
+    listener: socket.socket,
+    on_joined: Callable[[str], Awaitable[None]],
+    on_id_taken: Callable[[str], None],
+) -> None:
     joins, refusals = Allowance(JOINS_PER_SECOND, JOIN_BURST), Allowance(REFUSALS_PER_SECOND, REFUSAL_BURST)
     one_at_a_time = asyncio.Lock()
 
@@ -55,6 +60,9 @@ async def serve(folder: Path, listener: socket.socket, on_joined: Callable[[str]
         try:
             async with one_at_a_time:
                 bundle = await asyncio.to_thread(admit, request)
+        except IdTaken as error:  # Its token is good, and the operator can free the id.
+            on_id_taken(request.device)
+            return JoinReply(refusal=str(error), try_again=True)
         except TreecastError as error:
             refusals.spend(address, now())
             log.warning("Refused a join from %s: %s", address, error)

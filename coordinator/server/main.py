@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
 
@@ -12,13 +11,14 @@ from coordinator.registry import Registry
 from coordinator.server import control as control_server
 from coordinator.server import join, metrics
 from coordinator.server.broker import Mosquitto
-from coordinator.service.service import Service
+from coordinator.service.service import Service, Storage
 from treecast_core.errors import TreecastError
 from treecast_core.protocol.mqtt import MqttBroker
 from treecast_core.relay.content.coding import measure_speed
 from treecast_core.relay.wire.tcp import TlsTransport
 from treecast_core.system import daemon, sockets
 from treecast_core.system.cli import command_line
+from treecast_core.system.disk import Disk
 from treecast_core.system.files import COORDINATOR, sole_owner
 
 log = logging.getLogger(__name__)
@@ -33,8 +33,9 @@ async def serve(folder: Path, *, run_broker: bool) -> None:
     with (
         sole_owner(folder, COORDINATOR),
         closing(Registry(folder)) as registry,
-        ThreadPoolExecutor(1) as registry_disk,
-        ThreadPoolExecutor(1) as model_disk,
+        closing(Registry(folder)) as history,
+        Disk() as registry_disk,
+        Disk() as model_disk,
     ):
         if not chosen.broker.hosts:
             mosquitto.write_files(folder, chosen)
@@ -52,11 +53,12 @@ async def serve(folder: Path, *, run_broker: bool) -> None:
         join_listener = sockets.listen(chosen.join_port, f"join_port in {where}") if chosen.join_port else None
         if own_broker:
             await own_broker.start()
-        service = Service(
-            folder, chosen, registry, broker, transport, (registry_disk, model_disk), measure_speed(encoding=True)
-        )
+        storage = Storage(folder, registry, registry_disk, history, model_disk)
+        service = Service(chosen, storage, broker, transport, measure_speed(encoding=True))
+        evicted = service.revocation_count
 
         async def handle(request: control.Request, files: list[int]) -> object:
+            nonlocal evicted
             match request:
                 case control.Publish() if not files:
                     raise TreecastError("The coordinator is out of open files. Raise its limit, then publish again.")
@@ -65,13 +67,15 @@ async def serve(folder: Path, *, run_broker: bool) -> None:
                 case control.Watch():
                     return await service.watch(request)
                 case control.Cancel():
-                    return await service.rounds.cancel(request.round)
+                    return await service.cancel(request.round)
                 case control.Describe():
                     return service.describe()
                 case control.Flush():
-                    await service.ledger.save()
+                    await service.save()
                 case control.Reload():
-                    if await service.reload() and own_broker:
+                    await service.membership.reload()
+                    if own_broker and evicted < service.revocation_count:
+                        evicted = service.revocation_count
                         await asyncio.sleep(BULLETIN_SECONDS)
                         await own_broker.evict()
                     return own_broker is not None
@@ -86,11 +90,13 @@ async def serve(folder: Path, *, run_broker: bool) -> None:
                 command_line("treecast", "publish", "--dir", folder, "FILE"),
             )
 
-        if own_broker:
-            service.tasks.spawn(own_broker.supervise())
         if chosen.metrics_port:
-            metrics.start(service, folder)
-        if join_listener:
-            service.tasks.spawn(join.serve(folder, join_listener, service.welcome))
-        service.tasks.spawn(control_server.serve(folder, handle, on_ready))
-        await service.run()
+            metrics.start(service.statistics, chosen, folder)
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(service.run())
+            if own_broker:
+                tasks.create_task(own_broker.supervise())
+            if join_listener:
+                membership = service.membership
+                tasks.create_task(join.serve(folder, join_listener, membership.on_joined, membership.on_id_taken))
+            await control_server.serve(folder, handle, on_ready)

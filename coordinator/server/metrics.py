@@ -1,34 +1,33 @@
 """Prometheus metrics. None has a label for each device, so their number does not grow with the fleet."""
 
 import asyncio
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from prometheus_client import CollectorRegistry, Metric, ProcessCollector, start_http_server
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from coordinator.service.service import Service
-from coordinator.settings import SETTINGS_FILE
+from coordinator.service.service import Statistics
+from coordinator.settings import SETTINGS_FILE, CoordinatorSettings
 from treecast_core.protocol.messages import Kind
 from treecast_core.system.sockets import port_in_use
 
 
 class _ServiceCollector(Collector):
-    def __init__(self, service: Service) -> None:
-        self._service, self._loop = service, asyncio.get_running_loop()
+    def __init__(self, take_statistics: Callable[[], Statistics]) -> None:
+        self._take_statistics, self._loop = take_statistics, asyncio.get_running_loop()
 
     def collect(self) -> Iterable[Metric]:
         return asyncio.run_coroutine_threadsafe(self._measure(), self._loop).result(10)
 
     async def _measure(self) -> list[Metric]:
-        service = self._service
-        devices, number = service.fleet.enrolled(), service.fleet.totals.last_round
-        latest = service.rounds.find(number)
+        found = self._take_statistics()
+        devices, number, latest = found.fleet.enrolled(), found.fleet.record.last_round, found.latest
         outcomes = list(latest.outcomes.values()) if latest else []
         finished = [outcome.finished for outcome in outcomes if outcome.finished is not None]
         gauges = {
-            "broker_connected": ("Whether the coordinator has its broker.", service.broker.connected),
+            "broker_connected": ("Whether the coordinator has its broker.", found.is_connected),
             "devices_enrolled": ("Devices that are enrolled and not revoked.", len(devices)),
             "devices_online": ("Devices that are connected.", sum(device.online for device in devices)),
             "devices_missing_rounds": (
@@ -42,14 +41,14 @@ class _ServiceCollector(Collector):
         }
         errors = CounterMetricFamily("treecast_errors", "Error reports from devices.", labels=["kind"])
         for kind in Kind:
-            errors.add_metric([kind], service.inbox.error_counts[kind])
-        sent = CounterMetricFamily("treecast_sent_bytes", "Bytes sent by the root.", service.root.upload.sent_bytes)
+            errors.add_metric([kind], found.error_counts.get(kind, 0))
+        sent = CounterMetricFamily("treecast_sent_bytes", "Bytes sent by the root.", found.sent_bytes)
         return [errors, sent, *(GaugeMetricFamily(f"treecast_{name}", *gauge) for name, gauge in gauges.items())]
 
 
-def start(service: Service, folder: Path) -> None:
-    registry, settings = CollectorRegistry(), service.settings
-    registry.register(_ServiceCollector(service))
+def start(take_statistics: Callable[[], Statistics], settings: CoordinatorSettings, folder: Path) -> None:
+    registry = CollectorRegistry()
+    registry.register(_ServiceCollector(take_statistics))
     ProcessCollector(registry=registry)
     try:
         start_http_server(settings.metrics_port, settings.metrics_host, registry)

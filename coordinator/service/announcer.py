@@ -1,88 +1,61 @@
-"""Keeps the broker's retained messages true, and finds out who is really there."""
+"""Writes the broker's retained messages: the key, and each device's config."""
 
-import asyncio
-import math
 import os
-import time
-from typing import TYPE_CHECKING
 
-from coordinator.fleet.device import Device
-from treecast_core.protocol.messages import MAX_REVOKED, Bulletin, Status
-from treecast_core.protocol.mqtt import MAX_RETRY_SECONDS
+from coordinator.fleet.fleet import Fleet
+from coordinator.rounds.rounds import Rounds
+from coordinator.service.keyring import Keyring
+from coordinator.settings import CoordinatorSettings
+from treecast_core.protocol.messages import PROTOCOL, Bulletin
+from treecast_core.protocol.mqtt import Broker
+from treecast_core.protocol.names import Topics
+from treecast_core.protocol.trust import key_digest
 from treecast_core.system.daemon import now
-from treecast_core.system.tls import fingerprint
-
-if TYPE_CHECKING:
-    from coordinator.service.service import Service
-
-ROLL_CALL_SECONDS = 5
-REPEAT_SECONDS = 1
-ANSWERS_PER_SECOND = 200
 
 
 class Announcer:
-    def __init__(self, service: "Service") -> None:
-        self.epoch = b""
-        self.last_heard = now() - max(0, time.time() - service.fleet.totals.last_active)
-        self._service, self._fleet, self._broker, self._topics = service, service.fleet, service.broker, service.topics
-        self._roll_call: asyncio.TimerHandle | None = None
-        self._repeat: asyncio.TimerHandle | None = None
-        self._out_of_step: set[str] = set()
+    def __init__(
+        self, settings: CoordinatorSettings, broker: Broker, keyring: Keyring, fleet: Fleet, rounds: Rounds
+    ) -> None:
+        self.epoch = self.key_digest = b""
+        self._settings, self._broker, self._keyring, self._fleet, self._rounds = (
+            settings,
+            broker,
+            keyring,
+            fleet,
+            rounds,
+        )
+        self._topics = Topics(settings.fleet)
 
-    def call_the_roll(self) -> None:
+    def start_epoch(self) -> None:
         """The broker may have lost everything, and what it retained may be stale. So we say it all again."""
         self.epoch = os.urandom(8)
-        self.announce()
-        for device in self._fleet.devices.values():
-            device.answered, device.report_due = False, math.inf
-            if device.assignment or device.enrolment.revoked:
-                self.send_assignment(device)
-        if self._roll_call:
-            self._roll_call.cancel()
-        # Devices try again more slowly the longer an outage lasts.
-        patience = ROLL_CALL_SECONDS + min(MAX_RETRY_SECONDS, (now() - self.last_heard) / 3)
-        patience += len(self._fleet.devices) / ANSWERS_PER_SECOND
-        self._roll_call = asyncio.get_running_loop().call_later(patience, self._end_roll_call)
+        self.send_key()
+        for live in self._rounds.loaded():
+            for name, payload in live.assignments():
+                self.send_config(name, payload)
+        for name, device in self._fleet.devices.items():
+            if device.enrolment.revoked:
+                self.clear(name)
 
-    def _end_roll_call(self) -> None:
-        for device in self._fleet.devices.values():
-            if self._broker.connected and not device.answered:
-                self._service.went_offline(device)
+    def send_key(self) -> None:
+        oldest_target = min(self._fleet.targets(), default=self._fleet.record.last_round + 1)
+        revoked = self._keyring.revoked_since(oldest_target)
+        bulletin = Bulletin(self._settings.fleet, self.epoch, (self._settings.host,), revoked, PROTOCOL)
+        payload = self._keyring.signer.key_message(bulletin)
+        self.key_digest = key_digest(payload)
+        self._broker.publish(self._topics.key, payload, retain=True)
 
-    def is_in_step(self, device: Device, status: Status) -> bool:
-        """Whether a status answers the present roll call.
+    def send_config(self, name: str, payload: bytes) -> None:
+        self._broker.publish(self._topics.config(name), payload, retain=True)
 
-        If not, it is an old retained one, or the device never got the retained key: a cluster that has lost a node
-        passes on live messages, but may hand out stale retained ones or none. So we say again what it lacks.
-        """
-        if status.epoch != self.epoch:
-            self._repeat_roll_call_for(device)
-            return False
-        self._out_of_step.discard(device.id)
-        if status.answers and device.assignment and (status.round < device.facts.target or not status.proof):
-            self.send_assignment(device)
-        return True
+    def resend_overdue(self) -> None:
+        """Repeats the config of each device from which a status is overdue: one of the two may have been dropped."""
+        if self._broker.connected and not self._broker.backlog:
+            for live in self._rounds.loaded():
+                for name, payload in live.take_overdue(now()):
+                    self.send_config(name, payload)
 
-    def _repeat_roll_call_for(self, device: Device) -> None:
-        def repeat() -> None:
-            if self._out_of_step:
-                self.announce()
-            self._out_of_step, self._repeat = set(), None
-
-        self._out_of_step.add(device.id)
-        pause = REPEAT_SECONDS + len(self._fleet.devices) / ANSWERS_PER_SECOND
-        self._repeat = self._repeat or asyncio.get_running_loop().call_later(pause, repeat)
-
-    def announce(self) -> None:
-        oldest = min(self._service.rounds.live, default=self._fleet.totals.last_round + 1)
-        revoked = [fingerprint(der) for der, last_round in self._service.revocations.items() if last_round >= oldest]
-        bulletin = Bulletin(
-            self._service.settings.fleet, self.epoch, (self._service.settings.host,), tuple(revoked[-MAX_REVOKED:])
-        )
-        self._broker.publish(self._topics.key, self._service.signer.key_message(bulletin), retain=True)
-
-    def send_assignment(self, device: Device) -> None:
-        if device.enrolment.revoked:
-            device.assignment = b""
-            self._broker.publish(self._topics.status(device.id), b"", retain=True)
-        self._broker.publish(self._topics.config(device.id), device.assignment, retain=True)
+    def clear(self, name: str) -> None:
+        self._broker.publish(self._topics.status(name), b"", retain=True)
+        self.send_config(name, b"")

@@ -1,98 +1,93 @@
-"""The root of every tree: the same relay as a device's, holding every chunk of every live round."""
+"""The root of every tree: the same relay as a device's, which serves the snapshots."""
 
 import asyncio
 import logging
-from concurrent.futures import Executor
-from pathlib import Path
-from typing import TYPE_CHECKING
+from collections.abc import Callable
 
-from coordinator.planning.rates import SURGE, Total
+from coordinator.rounds.rounds import Rounds
+from coordinator.rounds.snapshots import Snapshots
 from treecast_core.errors import reason
-from treecast_core.protocol.messages import Flow
-from treecast_core.protocol.names import ROOT
+from treecast_core.protocol.messages import ErrorReport, Kind
 from treecast_core.protocol.trust import Trust
+from treecast_core.relay import node
 from treecast_core.relay.content import chunks
-from treecast_core.relay.content.share import Share
-from treecast_core.relay.host import Absent
-from treecast_core.relay.node import Relay
-from treecast_core.relay.wire.frames import Checkup, Diagnosis, Frame
+from treecast_core.relay.content.chunk_file import ChunkFile, Unavailable
+from treecast_core.relay.events import BaseSuspected, ChunkDamaged
+from treecast_core.relay.node import LinkOpened, Relay
+from treecast_core.relay.sending.upload import Offer
 from treecast_core.relay.wire.link import Link, Transport
-from treecast_core.system.daemon import Tasks, now
-
-if TYPE_CHECKING:
-    from coordinator.service.service import Service
+from treecast_core.system.disk import Disk
+from treecast_core.system.hashing import is_damaged
 
 log = logging.getLogger(__name__)
 
 CACHE_BYTES = 32 << 20
 SPARE_LINKS = 64
 GREETING_SECONDS = 3
-COUNT_SECONDS = 0.5
-BUFFERED_BYTES = 64 << 10  # Of what a link was given, about this much may not have left yet.
 
 
-class Root(Relay):
-    def __init__(self, service: "Service", transport: Transport, tasks: Tasks, disk: Executor) -> None:
-        self.trust = Trust(service.settings.fleet, b"", service.signer.public_key)
-        self._service, self._disk = service, disk
-        self._counted_at, self._counted = now(), 0
-        super().__init__(self, transport, tasks, CACHE_BYTES, service.fleet.root_limit)
+class Root:
+    def __init__(
+        self,
+        transport: Transport,
+        trust: Trust,
+        rounds: Rounds,
+        snapshots: Snapshots,
+        disk: Disk,
+        upload_limit: int,
+        emit: Callable[[node.Event | ErrorReport], None],
+    ) -> None:
+        self._rounds, self._snapshots, self._disk, self._emit = rounds, snapshots, disk, emit
+        self.relay = Relay(
+            transport,
+            trust,
+            self._find_offer,
+            snapshots.find,
+            self._on_event,
+            cache_bytes=CACHE_BYTES,
+            upload_limit=upload_limit,
+        )
+        self._doubted: set[bytes] = set()
+        self._to_check: asyncio.Queue[bytes] = asyncio.Queue()
 
-    def share_for(self, round_number: int) -> Share | Absent:
-        live = self._service.rounds.live.get(round_number)
-        if not live or live.record.cancelled or live.failure:
-            return Absent.GONE
-        if not live.share:
-            path = self._service.snapshots.path(live.config.sha256)
-            live.share = Share(live.config, live.config_sha256, path, self._disk)
-            live.share.hashes, live.share.have = live.hashes, chunks.everything(live.config.chunks)
-        return live.share
+    async def run(self) -> None:
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self.relay.run())
+            while True:
+                sha256 = await self._to_check.get()
+                if await asyncio.to_thread(is_damaged, self._snapshots.path(sha256), sha256):
+                    self._on_damaged(sha256, 0, Kind.BAD_BASE, "it has changed")
 
-    def base_path(self, sha256: bytes) -> Path | None:
-        snapshots = self._service.snapshots
-        return snapshots.path(sha256) if sha256 in snapshots.present else None
+    def _find_offer(self, round_number: int) -> Offer | Unavailable:
+        live = self._rounds.get(round_number)
+        if not (live and live.members) or live.record.cancelled or live.config.sha256 not in self._snapshots:
+            return Unavailable.GONE
+        file = ChunkFile(live.config, self._snapshots.path(live.config.sha256), self._disk)
+        file.hashes, file.have = live.hashes, chunks.everything(live.config.chunks)
+        return Offer(file, live.config_sha256)
 
-    def doubt_base(self, sha256: bytes) -> None:
-        self._service.doubt_snapshot(sha256)
+    def _on_event(self, event: node.Event) -> None:
+        match event:
+            case BaseSuspected(sha256) if sha256 in self._snapshots and sha256 not in self._doubted:
+                self._doubted = {sha256, *(known for known in self._doubted if known in self._snapshots)}
+                self._to_check.put_nowait(sha256)
+            case ChunkDamaged() if live := self._rounds.get(event.round):
+                why = reason(event.error) if event.error else f"chunk {event.index} has changed"
+                self._on_damaged(live.config.sha256, live.number, Kind.STORED_CHUNK, why)
+            case LinkOpened(link):
+                asyncio.get_running_loop().call_later(GREETING_SECONDS, self._close_if_spare, link)
+        self._emit(event)
 
-    def on_rot(self, share: Share, index: int, error: OSError | None) -> None:
-        if (live := self._service.rounds.live.get(share.config.round)) and not live.failure:
-            cause = reason(error) if error else f"chunk {index} has changed"
-            live.failure = f"the coordinator's copy of the file is damaged ({cause}); publish it again"
-            log.error("Round %d: %s", live.number, live.failure)
-
-    def on_probed(self, flow: Flow) -> None:
-        self._service.inbox.learn(ROOT, [flow])
-
-    def on_open(self, link: Link) -> None:
-        super().on_open(link)
-        if not link.closed:
-            self._service.survey.on_link(link)
-            asyncio.get_running_loop().call_later(GREETING_SECONDS, self._close_if_spare, link)
+    def _on_damaged(self, sha256: bytes, round_number: int, kind: Kind, why: str) -> None:
+        if sha256 in self._snapshots:
+            self._snapshots.mark_damaged(sha256, why)
+            self.relay.upload.clear_cache()
+            detail = f"the snapshot {sha256.hex()[:12]} is damaged ({why}), and is no longer used"
+            log.error("%s", detail.capitalize())
+            sequence = int.from_bytes(sha256[:6])  # The registry keeps one report for each sequence number.
+            self._emit(ErrorReport(sequence, round_number, kind, detail=detail))
 
     def _close_if_spare(self, link: Link) -> None:
         """Most links to a large fleet were only a check or a greeting."""
-        if len(self._links) > SPARE_LINKS and not self.upload.serves(link):
+        if len(self.relay.links) > SPARE_LINKS and not self.relay.upload.serves(link):
             link.close()
-
-    def _tick(self, *, late: bool) -> bool:
-        if (seconds := now() - self._counted_at) >= COUNT_SECONDS:
-            self._count(self.upload.sent_bytes - self._counted - BUFFERED_BYTES * len(self._links), seconds)
-            self._counted_at, self._counted = now(), self.upload.sent_bytes
-        return super()._tick(late=late)
-
-    def _count(self, surely_sent: int, seconds: float) -> None:
-        """Children of an ample root finish their stripes too soon to report on it, and its own count is trustworthy."""
-        fleet, rounds = self._service.fleet, self._service.rounds
-        if (known := fleet.totals.root_up.rate) and surely_sent / seconds > SURGE * known:
-            self._service.rates.note_root(
-                Total(int(surely_sent / seconds), surely_sent, full=False, receivers=self.upload.receivers)
-            )
-            for live in rounds.live.values():
-                rounds.steering.unsettle(live, "the coordinator's uplink has more to give")
-
-    def on_frame(self, link: Link, frame: Frame) -> None:
-        if isinstance(frame, Checkup):
-            link.send(Diagnosis(*self._service.diagnose(link.peer)))
-        else:
-            super().on_frame(link, frame)

@@ -1,173 +1,222 @@
-"""The coordinator: its parts, and what the operator can ask of them."""
+"""The coordinator: builds its parts, runs them, and answers the operator. No part knows this class."""
 
 import asyncio
 import logging
-from concurrent.futures import Executor
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 
 from coordinator.admin.signer import Signer
-from coordinator.control import FleetView, Publish, Standing, Started, Watch
-from coordinator.fleet.device import Device
+from coordinator.control import FleetView, Publish, RoundProgress, Started, Watch
 from coordinator.fleet.fleet import Fleet
-from coordinator.fleet.links import LinkRates
-from coordinator.fleet.views import fleet_view, problem_of
+from coordinator.fleet.views import diagnose, fleet_view
 from coordinator.registry import Registry
+from coordinator.rounds.progress import progress_of, why_stuck
 from coordinator.rounds.round import Round
 from coordinator.rounds.rounds import Rounds
 from coordinator.rounds.snapshots import Snapshots
-from coordinator.service.announcer import ROLL_CALL_SECONDS, Announcer
+from coordinator.service.announcer import Announcer
+from coordinator.service.checkpointer import Checkpointer
+from coordinator.service.housekeeping import Housekeeping
 from coordinator.service.inbox import Inbox
-from coordinator.service.ledger import Ledger
+from coordinator.service.keyring import Keyring
+from coordinator.service.measuring import Measuring
+from coordinator.service.membership import Membership
+from coordinator.service.presence import ROLL_CALL_SECONDS, Presence
+from coordinator.service.publisher import Publisher
+from coordinator.service.reachability import Reachability
+from coordinator.service.recovery import Recovery
 from coordinator.service.root import Root
-from coordinator.service.survey import Survey
+from coordinator.service.steering import Steering
 from coordinator.settings import CoordinatorSettings
+from treecast_core.errors import TreecastError
+from treecast_core.protocol.messages import ErrorReport
 from treecast_core.protocol.mqtt import Broker, Session
 from treecast_core.protocol.names import ROOT, Topics
-from treecast_core.relay.content.chunks import is_damaged
+from treecast_core.relay import node
+from treecast_core.relay.events import ProbeMeasured
+from treecast_core.relay.wire.frames import Diagnosis
 from treecast_core.relay.wire.link import Transport
-from treecast_core.system.daemon import Tasks, now
+from treecast_core.system.daemon import now
+from treecast_core.system.disk import Disk
 from treecast_core.system.settings import payload_rate
-from treecast_core.system.tls import fingerprint
 
 log = logging.getLogger(__name__)
 
 SETTLE_SECONDS = 0.8
+CHORE_SECONDS = 1.0
+CHORE_DEVICES_PER_SECOND = 2000  # The chores look at every device, so a large fleet has them less often.
+
+
+@dataclass(frozen=True)
+class Storage:
+    """Two threads keep a slow commit from holding up the chunks. The loop reads through a connection of its own."""
+
+    folder: Path
+    registry: Registry
+    registry_disk: Disk
+    history: Registry
+    model_disk: Disk
+
+
+@dataclass(frozen=True)
+class Statistics:
+    fleet: Fleet
+    latest: Round | None
+    error_counts: dict[str, int]
+    sent_bytes: int
+    is_connected: bool
 
 
 class Service:
     def __init__(
-        self,
-        folder: Path,
-        settings: CoordinatorSettings,
-        registry: Registry,
-        broker: Broker,
-        transport: Transport,
-        disks: tuple[Executor, Executor],
-        coder_speed: int,
+        self, settings: CoordinatorSettings, storage: Storage, broker: Broker, transport: Transport, coder_speed: int
     ) -> None:
-        """The two `disks` threads keep a slow commit from holding up the chunks."""
-        self.settings, self.broker, self.coder_speed = settings, broker, coder_speed
-        self.topics = Topics(settings.fleet)
-        self.signer, self.snapshots = Signer.load(folder), Snapshots(folder)
-        self.fleet = Fleet(registry.devices(), registry.totals(), payload_rate(settings.upload_limit_mbit))
-        self.ledger = Ledger(registry, disks[0], self.fleet)
-        self.rates, self.tasks = LinkRates(self.fleet), Tasks()
-        self.rounds = Rounds(self)
-        self.root = Root(self, transport, self.tasks, disks[1])
-        self.survey = Survey(self, transport, self.tasks)
-        self.announcer, self.inbox = Announcer(self), Inbox(self)
-        self.revocations = registry.revocations()
-        self.root.trust.revoked = dict.fromkeys(map(fingerprint, self.revocations))
-        self._folder = folder
-        self._doubted: set[bytes] = set()
+        registry, disk = storage.registry, storage.registry_disk
+        self._broker, self._topics = broker, Topics(settings.fleet)
+        self._replan_wanted, self._delivered = asyncio.Event(), asyncio.Event()
+
+        self._fleet = fleet = Fleet(
+            registry.devices(), registry.fleet_record(), payload_rate(settings.upload_limit_mbit)
+        )
+        self._rounds = rounds = Rounds(fleet, storage.history.round, now, self._replan_wanted.set)
+        self._snapshots = snapshots = Snapshots(storage.folder)
+        self._keyring = keyring = Keyring(settings.fleet, Signer.load(storage.folder), registry.revocations())
+
+        self._checkpointer = checkpointer = Checkpointer(registry, disk, fleet, rounds)
+        self._announcer = announcer = Announcer(settings, broker, keyring, fleet, rounds)
+        self._root = Root(
+            transport, keyring.trust, rounds, snapshots, storage.model_disk, fleet.root_limit, self._on_root_event
+        )
+        relay = self._root.relay
+        self._steering = steering = Steering(
+            fleet, rounds, snapshots, keyring, checkpointer, announcer, relay, coder_speed
+        )
+        self._housekeeping = Housekeeping(fleet, rounds, snapshots, registry, disk)
+        self._measuring = Measuring(fleet, rounds, relay)
+        self._presence = Presence(fleet, announcer, lambda: broker.connected, rounds.replan_for)
+        self._reachability = Reachability(relay.links.connect, rounds.replan_for)
+        self._recovery = Recovery(fleet, rounds, keyring)
+        self._publisher = Publisher(
+            fleet, rounds, snapshots, keyring, steering, self._housekeeping, self._measuring.stop_probing
+        )
+        self.membership = Membership(storage.folder, registry, disk, fleet, rounds, keyring, announcer, steering, relay)
+        self._inbox = Inbox(
+            fleet,
+            rounds,
+            self._presence,
+            self._recovery,
+            self._reachability,
+            self._measuring,
+            checkpointer.add_error,
+            self._on_delivery,
+        )
 
     async def run(self) -> None:
-        async def connect() -> None:
-            await self.rounds.steering.send_all_again("the coordinator started")
-            await self.broker.run(
-                Session(ROOT, [self.topics.key, self.topics.status("+"), self.topics.errors("+")]), self.inbox
-            )
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                tasks.create_task(self._root.run())
+                tasks.create_task(self._reachability.run())
+                tasks.create_task(self._measuring.run())
+                tasks.create_task(self._recovery.run(self._publisher.reissue))
+                tasks.create_task(self._steering.run(self._replan_wanted, self._measuring.probe_within))
+                tasks.create_task(self._do_chores())
+                await self.membership.reload()
+                for live in self._rounds.loaded():
+                    live.request_replan("the coordinator started")
+                topics = [self._topics.key, self._topics.status("+"), self._topics.errors("+")]
+                await self._broker.run(Session(ROOT, topics), self._inbox)
+        except asyncio.CancelledError:
+            await self.save()
+            raise
 
-        for job in (connect(), self.rounds.steering.run(), self.ledger.save_forever()):
-            self.tasks.spawn(job)
-        await self.tasks.supervise()
+    async def _do_chores(self) -> None:
+        while True:
+            await asyncio.sleep(CHORE_SECONDS + len(self._fleet.devices) / CHORE_DEVICES_PER_SECOND)
+            self._announcer.resend_overdue()
+            for live in self._rounds.loaded():
+                if live.config.sha256 not in self._snapshots and live.is_active:
+                    live.request_replan("the coordinator has no copy of the file")
+            try:
+                async with self._steering.lock:
+                    await self._housekeeping.prune_snapshots()
+                await self.save()
+            except (TreecastError, OSError) as error:
+                log.error("%s", error)
 
-    def went_offline(self, device: Device) -> None:
-        if device.facts.online:
-            device.facts.online = False
-            self.on_device_changed(device, f"{device.id} went offline")
+    def _on_delivery(self) -> None:
+        self._measuring.consider_probing()
+        self._delivered.set()
+        self._delivered.clear()
 
-    def on_device_changed(self, device: Device, why: str) -> None:
-        self.fleet.touch(device)
-        self.ledger.save_soon()
-        self.rounds.steering.unsettle(self.rounds.live.get(device.facts.target), why)
-
-    def doubt_snapshot(self, sha256: bytes) -> None:
-        async def check() -> None:
-            if not await asyncio.to_thread(is_damaged, self.snapshots.path(sha256), sha256):
-                return
-            log.warning("%s is damaged, and is no longer used as a base", self.snapshots.path(sha256))
-            with suppress(OSError):
-                await self.ledger.on_disk(lambda: self.snapshots.prune(self.snapshots.present - {sha256}))
-
-        if sha256 in self.snapshots.present - self._doubted:
-            self._doubted = (self._doubted & self.snapshots.present) | {sha256}
-            self.tasks.spawn(check())
+    def _on_root_event(self, event: node.Event | ErrorReport) -> None:
+        match event:
+            case node.LinkOpened(link):
+                device = self._fleet.devices.get(link.peer)
+                if device and device.certificate == link.certificate:
+                    self._reachability.on_link(device, link)
+                    self._measuring.consider_probing()
+            case node.CheckupAsked(link):
+                link.send(Diagnosis(*diagnose(self._fleet.devices.get(link.peer), now())))
+            case ProbeMeasured(flow):
+                self._measuring.on_flows(ROOT, [flow])
+            case ErrorReport():
+                self._checkpointer.add_error(ROOT, event)
 
     # What the operator asks
 
+    @property
+    def revocation_count(self) -> int:
+        return self._keyring.revocation_count
+
+    async def save(self) -> None:
+        await self._checkpointer.save()
+
     async def publish(self, request: Publish, fd: int) -> Started:
         def is_unclear() -> bool:
-            unheard = any(device.facts.online and not device.answered for device in self.fleet.enrolled())
-            return (unheard and request.sample is not None) or self.survey.has_fresh_checks(SETTLE_SECONDS)
+            lacks_answers = request.sample is not None and bool(self._presence.unanswered())
+            return lacks_answers or self._reachability.has_fresh_checks(SETTLE_SECONDS)
 
         deadline = now() + (ROLL_CALL_SECONDS if request.sample else SETTLE_SECONDS)
         while is_unclear() and now() < deadline:  # Devices that have only just come are worth a moment.
             await asyncio.sleep(0.01)
-        started = await self.rounds.publish(request, fd)
-        if live := self.rounds.live.get(started.round):
+        await self.membership.reload_if_changed()
+        started = await self._publisher.publish(request, fd)
+        if live := self._rounds.get(started.round):
             for device in live.members.values():
-                if device.online:
-                    self.survey.check_if_stale(device)
+                self._reachability.check_if_stale(device)
         return started
 
-    async def watch(self, request: Watch) -> Standing:
-        live = await self._latest_of(request.round)
+    async def cancel(self, number: int | None) -> int:
+        return await self._publisher.cancel(number)
+
+    async def watch(self, request: Watch) -> RoundProgress:
+        live = self._latest_of(request.round)
         with suppress(TimeoutError):
             async with asyncio.timeout(request.seconds):
-                await live.reach(request.until)
-        live = await self._latest_of(live.number)
-        return live.standing(self.fleet.devices, now(), self.broker.problem, names=request.names)
+                while live.delivered < request.until:
+                    await self._delivered.wait()
+        live = self._latest_of(live.number)
+        stuck, outage = self._why_stuck(live), self._broker.problem
+        return progress_of(live, self._fleet.devices, stuck, outage, now(), names=request.names)
 
-    async def _latest_of(self, number: int) -> Round:
-        if not (live := self.rounds.find(number)):
-            await self.ledger.save()
-            live = Round(*await self.ledger.on_disk(lambda: self.ledger.registry.round(number)))
-        return await self._latest_of(live.record.successor) if live.record.successor else live
+    def _latest_of(self, number: int) -> Round:
+        live = self._rounds.load(number)
+        return self._latest_of(live.record.successor) if live.record.successor else live
+
+    def _why_stuck(self, live: Round) -> str:
+        return why_stuck(live, self._snapshots.problem(live.config.sha256), now())
 
     def describe(self) -> FleetView:
-        problem = self.broker.problem
-        return fleet_view(self.fleet, now(), [f"The coordinator has a problem: {problem}."] if problem else [])
+        problem, loaded = self._broker.problem, self._rounds.loaded()
+        notes = [f"The coordinator has a problem: {problem}."] if problem else []
+        cancelled = {live.number for live in loaded if live.record.cancelled}
+        stuck = {live.number: why for live in loaded if (why := self._why_stuck(live))}
+        return fleet_view(self._fleet, now(), [*notes, *self.membership.notes()], cancelled, stuck)
 
-    def diagnose(self, name: str) -> tuple[bool, str]:
-        if not (device := self.fleet.devices.get(name)):
-            return False, "it does not know this device. Enrol it again"
-        if problem := problem_of(device, now()):
-            return False, f"it sees this device as: {problem}"
-        way = (
-            "can dial this device" if device.facts.reachable else "cannot dial this device, which will dial out instead"
-        )
-        target = device.facts.target
-        return True, f"it {way}; " + (
-            f"the device's target is round {target}" if target else "no round has named it yet"
-        )
-
-    async def welcome(self, name: str) -> None:
-        if enrolment := await self.ledger.on_disk(lambda: self.ledger.registry.enrolment(name)):
-            self.fleet.merge({name: enrolment})
-
-    async def reload(self) -> bool:
-        """Takes in the operator's changes. Returns whether a certificate was revoked."""
-        registry = self.ledger.registry
-        enrolments, revocations, signer = await self.ledger.on_disk(
-            lambda: (registry.enrolments(), registry.revocations(), Signer.load(self._folder))
-        )
-        rotated, revoked = signer.public_key != self.signer.public_key, len(revocations) > len(self.revocations)
-        self.signer, self.revocations = signer, revocations
-        self.root.trust.key, self.root.trust.revoked = signer.public_key, dict.fromkeys(map(fingerprint, revocations))
-        for device in self.fleet.merge(enrolments):
-            if device.enrolment.revoked:
-                self.rounds.release(device, f"{device.id} was revoked")
-                device.facts.target = 0
-                self.announcer.send_assignment(device)
-            elif live := self.rounds.live.get(device.facts.target):
-                live.members[device.id] = device
-                live.places.pop(device.id, None)
-            self.on_device_changed(device, f"the enrolment of {device.id} changed")
-        if rotated or revoked:
-            self.announcer.announce()
-            self.root.review()
-        if rotated:
-            await self.rounds.steering.send_all_again("the key was rotated")
-        return revoked
+    def statistics(self) -> Statistics:
+        latest = None
+        with suppress(TreecastError):  # There may be no round yet, or it was lost with a restored backup.
+            latest = self._rounds.load(self._fleet.record.last_round)
+        errors, sent = dict(self._checkpointer.error_counts), self._root.relay.upload.sent_bytes
+        return Statistics(self._fleet, latest, errors, sent, self._broker.connected)

@@ -10,11 +10,14 @@ from cryptography import x509
 from edge_agent import settings
 from edge_agent.check.finding import Finding
 from edge_agent.check.network import examine_network
+from edge_agent.storage.layout import MODELS_FOLDER, SEALS_FOLDER, model_folders
 from edge_agent.storage.models import Models
-from edge_agent.storage.state import Memory
-from treecast_core.errors import TreecastError, Untrusted, UsageError, reason
+from edge_agent.storage.state import StateFile
+from edge_agent.storage.store import Store
+from treecast_core.errors import TreecastError, Untrusted, UsageError, printable, reason
 from treecast_core.system.bundle import device_credentials
 from treecast_core.system.files import AGENT, sole_owner
+from treecast_core.system.hashing import is_damaged
 from treecast_core.system.sockets import listen
 
 
@@ -25,12 +28,34 @@ def examine(folder: Path) -> Iterator[Finding]:
     named = x509.load_pem_x509_certificate(credentials.certificate.read_bytes()).subject.rfc4514_string()[3:]
     advice = "" if named == chosen.id else f", not {chosen.id}. Put that id back in agent.yaml, or enrol again"
     yield Finding("certificate", named == chosen.id, f"it names {named}{advice}")
-    memory = Memory(folder, chosen, credentials.fingerprint())
-    if (words := chosen.command()) and not shutil.which(words[0]):
-        yield Finding("on_model", False, f"{words[0]} is not a program that can be run. Give its full path")
+    state_file = StateFile(folder, chosen, credentials.fingerprint())
+    if words := chosen.command():
+        yield _on_model(words[0], state_file.state.command_trouble)
     yield _agent(folder, chosen.relay_port)
-    yield _disk(folder, memory)
-    yield from examine_network(chosen, credentials, memory.broker_hosts(), memory.coordinator_hosts())
+    yield _disk(folder, state_file)
+    yield _models(folder)
+    if advice := state_file.state.upgrade_advice:
+        yield Finding("version", False, advice)
+        return
+    yield from examine_network(chosen, credentials, state_file.broker_hosts(), state_file.coordinator_hosts())
+
+
+def _on_model(program: str, trouble: str) -> Finding:
+    if not shutil.which(program):
+        return Finding("on_model", False, f"{program} is not a program that can be run. Give its full path")
+    return Finding("on_model", not trouble, printable(trouble) or f"{program} has not failed, and keeps up")
+
+
+def _models(folder: Path) -> Finding:
+    """Hashes each model whole, since that is the only way to see rot."""
+    latest = Models(folder).latest()
+    for sealed in model_folders(folder, SEALS_FOLDER):
+        seal = sealed.read_seal()
+        is_expected = seal and (sealed.round >= (latest.round if latest else 0) or (sealed.path / seal.name).exists())
+        if seal and is_expected and is_damaged(sealed.path / seal.name, sealed.sha256):
+            advice = "The agent fetches its target again. If this recurs, check the disk"
+            return Finding("models", False, f"round {sealed.round} is damaged or was deleted. {advice}")
+    return Finding("models", True, f"round {latest.round} is stored" if latest else "none yet")
 
 
 def _agent(folder: Path, port: int | None) -> Finding:
@@ -43,18 +68,21 @@ def _agent(folder: Path, port: int | None) -> Finding:
         return Finding("agent", True, "it is running")
 
 
-def _disk(folder: Path, memory: Memory) -> Finding:
+def _disk(folder: Path, state_file: StateFile) -> Finding:
     try:
         with tempfile.TemporaryFile(dir=folder, buffering=0) as file:
             file.write(bytes(4096))
     except OSError as error:
         return Finding("disk", False, f"cannot write in {folder}: {reason(error)}. Free some space, or remount it")
-    free, latest = shutil.disk_usage(folder).free, Models(folder).latest()
-    text = f"{free / 1e6:,.0f} MB free; " + (f"round {latest.round} is stored" if latest else "no model yet")
+    models = folder / MODELS_FOLDER
+    free, latest = shutil.disk_usage(models if models.exists() else folder).free, Models(folder).latest()
+    text = f"{free / 1e6:,.0f} MB free"
     try:
-        config = memory.trust.accept_assignment(memory.state.assignment).config
+        target = state_file.trust.accept_assignment(state_file.state.assignment)
     except Untrusted:
         return Finding("disk", True, text)
-    has_room = free >= config.size or (latest and latest.round == config.round) or any(folder.glob("incoming/*.part"))
-    advice = "" if has_room else f"; round {config.round} needs {config.size / 1e6:,.0f} MB. Free some space"
-    return Finding("disk", bool(has_room), text + advice)
+    config = target.config
+    is_settled = target.place.cancelled or (latest and latest.round == config.round)
+    if is_settled or free >= config.size or Store(folder).partial(config.sha256).exists():
+        return Finding("disk", True, text)
+    return Finding("disk", False, f"{text}; round {config.round} needs {config.size / 1e6:,.0f} MB. Free some space")

@@ -1,238 +1,305 @@
-"""The agent: turns control messages into a transfer, and owns the device's state."""
+"""The agent: turns control messages into a transfer, and passes on what its parts have to tell each other."""
 
 import asyncio
 import logging
 from collections.abc import Callable
-from concurrent.futures import Executor
 from contextlib import suppress
-from pathlib import Path
 
-from edge_agent.service.command import run_for_each_model
+from edge_agent.service import transfer
+from edge_agent.service.on_model import OnModel
 from edge_agent.service.reporter import Reporter
-from edge_agent.service.transfer import Transfer
-from edge_agent.storage.state import Memory
+from edge_agent.service.transfer import Changed, ModelDamaged, Transfer
+from edge_agent.storage.layout import ModelFolder
+from edge_agent.storage.scrubber import Scrubber
+from edge_agent.storage.state import StateFile
 from edge_agent.storage.store import Store
-from treecast_core.errors import Untrusted
-from treecast_core.protocol.messages import MAX_FLOWS, MAX_TEXT, Addresses, Flow, Held, Kind, Status
+from treecast_core import __version__
+from treecast_core.errors import Untrusted, printable
+from treecast_core.protocol.messages import (
+    MAX_FLOWS,
+    MAX_RATE,
+    MAX_TEXT,
+    PROTOCOL,
+    Addresses,
+    Flow,
+    Held,
+    Kind,
+    Peer,
+    Status,
+)
 from treecast_core.protocol.mqtt import Broker
 from treecast_core.protocol.names import ROOT, Topics
 from treecast_core.protocol.trust import Stale, Target
-from treecast_core.relay.content.chunks import is_damaged
-from treecast_core.relay.content.share import Share
-from treecast_core.relay.host import Absent
+from treecast_core.relay import node
+from treecast_core.relay.content.chunk_file import Unavailable
+from treecast_core.relay.content.coding import KNOWN_CODINGS
+from treecast_core.relay.events import BaseSuspected, ChunkDamaged, Fault, ProbeMeasured
 from treecast_core.relay.node import Relay
+from treecast_core.relay.sending.upload import Offer
 from treecast_core.relay.wire.link import Transport
-from treecast_core.system.daemon import Tasks
+from treecast_core.system.daemon import wait_for
+from treecast_core.system.disk import Disk
 from treecast_core.system.settings import payload_rate
 
 log = logging.getLogger(__name__)
 
 CACHE_BYTES = 4 << 20
 MAX_KNOWN_HOSTS = 4
+REPORTED_MODELS = 4
 KEY_WAIT_SECONDS = 1.0
 
-Whereabouts = tuple[Addresses, bytes]
+Location = tuple[Addresses, bytes]  # The ways to dial this device, and its LAN's fingerprint.
 
 
 class Agent:
     def __init__(
         self,
-        memory: Memory,
+        state_file: StateFile,
         broker: Broker,
         transport: Transport,
-        disk: Executor,
-        locate: Callable[[], Whereabouts],
+        disk: Disk,
+        locate: Callable[[], Location],
         coder_speed: int,
     ) -> None:
-        self.trust, self.disk = memory.trust, disk
-        self.store = Store(memory.folder)
-        self.memory, self._settings, self._state = memory, memory.settings, memory.state
-        self._broker, self._locate, self._coder_speed = broker, locate, coder_speed
-        self._topics = Topics(self._settings.fleet)
+        self._state_file, self._settings, self._trust = state_file, state_file.settings, state_file.trust
+        self._broker, self._disk, self._locate, self._coder_speed = broker, disk, locate, coder_speed
         self._upload_limit = payload_rate(self._settings.upload_limit_mbit)
-        self._tasks = Tasks()
-        self.relay = Relay(self, transport, self._tasks, CACHE_BYTES, self._upload_limit)
-        self._reporter = Reporter(broker, self._topics, self._settings.id, self._state)
-        self._whereabouts: Whereabouts = ((), b"")
-        self._greeted_from: Whereabouts | None = None
+        self._store = store = Store(state_file.folder)
+        self._reporter = Reporter(broker, state_file)
+        self._scrubber = Scrubber(store, disk, self._on_model_damaged, self._reporter.report_soon)
+        self._on_model = OnModel(self._settings.command(), store, state_file, disk, self._on_command_trouble)
+        self._relay = Relay(
+            transport,
+            self._trust,
+            self._find_offer,
+            store.path_of,
+            self._on_event,
+            cache_bytes=CACHE_BYTES,
+            upload_limit=self._upload_limit,
+        )
+        self._location: Location = ((), b"")
+        self._greeted_from: Location | None = None
         self._target: Target | None = None
         self._transfer: Transfer | None = None
-        self._transferring: asyncio.Task[None] | None = None
-        self._unverified = b""
-        self._probes: list[Flow] = []
-        self._doubted: set[bytes] = set()
-        self._new_model = asyncio.Event()
+        self._transfer_replaced = asyncio.Event()
+        self._unverified_assignment = b""
+        self._probe_flows: list[Flow] = []
 
     async def run(self) -> None:
-        if self.store.held and self.store.held[0].round > self.trust.round:  # The state folder was lost.
-            self.trust.round, self.trust.revision = self.store.held[0].round, 0
+        await self._scrubber.take_stock()
+        if self._store.models and self._store.models[0].round > self._trust.round:  # The state folder was lost.
+            self._trust.round, self._trust.revision = self._store.models[0].round, 0
         with suppress(Untrusted):
-            self._adopt(self.trust.accept_assignment(self._state.assignment), restored=True)
-        self._tasks.spawn(self._broker.run(self._reporter.session, self))
-        self._tasks.spawn(self._reporter.run(self._describe, self._report_interval))
-        self._tasks.spawn(self.memory.save_forever(self.disk))
-        if words := self._settings.command():
-            self._tasks.spawn(run_for_each_model(words, self, self._new_model))
-        await self._tasks.supervise()
+            self._adopt(self._trust.accept_assignment(self._state_file.state.assignment))
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self._relay.run())
+            tasks.create_task(self._run_transfers())
+            tasks.create_task(self._broker.run(self._reporter.session, self))
+            tasks.create_task(self._reporter.run(self._describe, self._report_interval))
+            tasks.create_task(self._state_file.save_forever(self._disk))
+            tasks.create_task(self._scrubber.run())
+            if self._settings.command():
+                tasks.create_task(self._on_model.run())
 
     # Control messages
 
     def on_connect(self) -> None:
-        self._whereabouts = self._locate()
+        self._location = self._locate()
         self._reporter.on_connect()
 
     def on_message(self, topic: str, payload: bytes) -> None:
-        if payload:  # An empty one only clears the retained message.
-            (self._on_keys if topic == self._topics.key else self._on_assignment)(payload)
+        if not payload:  # An empty one only clears the retained message.
+            return
+        if topic == Topics(self._settings.fleet).key:
+            self._on_keys(payload)
+        else:
+            self._on_assignment(payload)
 
     def _on_keys(self, payload: bytes) -> None:
         try:
-            bulletin = self.trust.accept_keys(payload)
+            bulletin = self._trust.accept_keys(payload)
         except Untrusted as error:
-            self.report(Kind.BAD_KEY, detail=str(error))
-            self._reporter.resend_errors()  # There is no roll call to do it, and this one may not be new.
+            self._report(Kind.BAD_KEY, str(error))
+            self._reporter.resend_errors()  # There is no roll call to do it, and this error may not be new.
             return
-        self._state.hosts = list(dict.fromkeys([*bulletin.hosts, *self._state.hosts]))[:MAX_KNOWN_HOSTS]
-        self.memory.save_soon()
-        self.relay.review()
-        if bulletin.epoch != self._reporter.epoch:
-            self._reporter.roll_call(bulletin.epoch)
-        if self._greeted_from != self._whereabouts:  # It shows the coordinator our public address.
-            self._greeted_from = self._whereabouts
-            self.relay.dial(ROOT, self.root_addresses())
-        if self._unverified:
-            self._on_assignment(self._unverified)
+        hosts = dict.fromkeys([*bulletin.hosts, *self._state_file.state.hosts])
+        self._state_file.update(hosts=tuple(hosts)[:MAX_KNOWN_HOSTS])
+        self._relay.review()
+        if bulletin.protocol != self._state_file.state.coordinator_protocol:
+            self._state_file.update(coordinator_protocol=bulletin.protocol)
+            if advice := self._state_file.state.upgrade_advice:
+                log.warning("No new models can come: %s", advice)
+            self._replace_transfer()
+        self._reporter.answer_roll_call(bulletin.epoch)
+        if self._greeted_from != self._location:  # A link from us shows the coordinator our public address.
+            self._greeted_from = self._location
+            self._relay.links.dial(Peer(ROOT, self._root_addresses()))
+        if self._unverified_assignment:
+            self._on_assignment(self._unverified_assignment)
 
     def _on_assignment(self, payload: bytes) -> None:
-        self._unverified = b""
+        self._unverified_assignment = b""
         try:
-            target = self.trust.accept_assignment(payload)
+            target = self._trust.accept_assignment(payload)
         except Stale as error:
-            self.report(Kind.OLD_ROUND, detail=str(error))
+            self._report(Kind.OLD_ROUND, str(error))
             if self._target:
-                self._reporter.owes_proof = True
-                self._reporter.soon()
+                self._reporter.report_soon(with_proof=True)
+            return
         except Untrusted as error:
-            self._unverified = payload  # After a rotation, the key that signed it may be just behind.
-            asyncio.get_running_loop().call_later(KEY_WAIT_SECONDS, self._give_up_on, payload, str(error))
-        else:
-            if payload != self._state.assignment or not self._target:
-                self._state.assignment = payload
-                self._adopt(target)
+            self._unverified_assignment = payload  # After a rotation, the key that signed it may be just behind.
+            asyncio.get_running_loop().call_later(KEY_WAIT_SECONDS, self._refuse_assignment, payload, str(error))
+            return
+        if self._target and payload == self._state_file.state.assignment:
+            self._reporter.report_soon()  # The coordinator repeats itself when it has not heard from us.
+            return
+        self._state_file.update(assignment=payload)
+        self._adopt(target)
+        if self._transfer:
+            self._link_children(target)
 
-    def _give_up_on(self, payload: bytes, why: str) -> None:
-        if self._unverified is payload:
-            self.report(Kind.BAD_CONFIG, detail=why)
+    def _refuse_assignment(self, payload: bytes, why: str) -> None:
+        if self._unverified_assignment is payload:
+            self._report(Kind.BAD_CONFIG, why)
+            self._reporter.report_soon()  # If we have missed a key, our status shows that.
 
-    def _adopt(self, target: Target, *, restored: bool = False) -> None:
-        config, place, self._target = target.config, target.place, target
-        self._reporter.confirm(place.errors_seen, config.round)
-        self.memory.save_soon()
-        if self._transfer and self._transfer.target.config == config and not place.cancelled:
+    def _adopt(self, target: Target) -> None:
+        self._target = target
+        self._reporter.confirm_errors(target.place.errors_seen, target.config.round)
+        if self._transfer and self._transfer.target.config == target.config and not target.place.cancelled:
             self._transfer.follow(target)
         else:
-            self._begin(target)
-        if not place.cancelled and not restored:
-            children = [child for route in place.routes for child in route.children]
-            self.relay.call(children)
-            if place.probe:
-                self.relay.probe(dict.fromkeys(peer.id for peer in children or place.routes[0].parents[:1]))
+            self._scrubber.start_round()
+            self._replace_transfer()
+        if not self._report_interval():  # Otherwise the next report of progress confirms the place.
+            self._reporter.report_soon()
 
-    def _begin(self, target: Target) -> None:
-        if self._transfer and self._transferring:
-            self._transferring.cancel()
-            self._transfer.stop()
-        self._transfer = None if target.place.cancelled else Transfer(self, target)
-        self._doubted.clear()
-        self.relay.review()
-        if self._transfer:
-            log.info("Round %d: %s, %d bytes", target.config.round, target.config.name, target.config.size)
-            self._transferring = self._tasks.spawn(self._transfer.run())
-            self._reporter.start_timer()
-        else:
+    def _link_children(self, target: Target) -> None:
+        routes = target.place.routes
+        children = [child for route in routes for child in route.children]
+        self._relay.link_children(children)
+        if target.place.probe:
+            self._relay.probe(dict.fromkeys(peer.id for peer in children or routes[0].parents[:1]))
+
+    def _root_addresses(self) -> Addresses:
+        return tuple((host, self._settings.coordinator_port) for host in self._state_file.coordinator_hosts())
+
+    # The transfer
+
+    def _replace_transfer(self) -> None:
+        """Starts on the target afresh, or on nothing if that cannot be had."""
+        target, self._transfer = self._target, None
+        if target and target.place.cancelled:
             log.info("Round %d was cancelled", target.config.round)
-            self._tasks.spawn(self._quietly_on_disk(self.store.clear_incoming))
+        elif target and not self._state_file.state.upgrade_advice:
+            log.info("Round %d: %s, %d bytes", target.config.round, target.config.name, target.config.size)
+            self._transfer = Transfer(
+                target,
+                self._store,
+                self._disk,
+                lambda: self._state_file.save(self._disk),
+                lambda file, latest: self._relay.download(file, latest, self._root_addresses),
+                self._on_event,
+            )
+            self._reporter.restart_timer()
+        self._transfer_replaced.set()
+        self._relay.review()
 
-    # What the relay, the transfer and the command ask of us
+    async def _run_transfers(self) -> None:
+        await wait_for(self._transfer_replaced, None)
+        while True:
+            async with asyncio.TaskGroup() as tasks:
+                running = tasks.create_task(self._run_transfer())
+                await wait_for(self._transfer_replaced, None)
+                running.cancel()
 
-    def share_for(self, round_number: int) -> Share | Absent:
-        transfer = self._transfer
-        if round_number > self.trust.round or not self._target:
-            return Absent.NOT_YET
-        if not transfer or transfer.failure or round_number != transfer.target.config.round:
-            return Absent.GONE
-        return transfer.share or Absent.NOT_YET
+    async def _run_transfer(self) -> None:
+        with suppress(OSError):  # What could not be tidied away now is tidied later.
+            if self._transfer:
+                await self._transfer.run()
+                self._on_model.on_new_model()
+                await self._disk.run(self._store.prune)
+            elif self._target and self._target.place.cancelled:
+                await self._disk.run(self._store.clear_incoming)
 
-    def base_path(self, sha256: bytes) -> Path | None:
-        model = self.store.find(sha256)
-        return model.path if model else None
+    def _find_offer(self, round_number: int) -> Offer | Unavailable:
+        if round_number > self._trust.round or not self._target:
+            return Unavailable.NOT_YET
+        if self._transfer and round_number == self._transfer.target.config.round:
+            return self._transfer.offer()
+        return Unavailable.GONE
 
-    def doubt_base(self, sha256: bytes) -> None:
-        if sha256 not in self._doubted and (path := self.base_path(sha256)):
-            self._doubted.add(sha256)
-            self._tasks.spawn(self._check_base(sha256, path))
+    # What the parts tell us
 
-    async def _check_base(self, sha256: bytes, path: Path) -> None:
-        if not await asyncio.to_thread(is_damaged, path, sha256):
-            return
-        self.report(Kind.BAD_BASE, detail=f"{path} is damaged and was removed")
-        await self._quietly_on_disk(lambda: self.store.withdraw(sha256, to_mend=False))
-        self.relay.upload.forget_pieces()
-        self.on_change()
+    def _on_event(self, event: node.Event | transfer.Event) -> None:
+        match event:
+            case Fault():
+                self._reporter.report_error(event)
+            case Changed.OFFER:
+                self._relay.review()
+            case Changed.STATUS:
+                self._reporter.report_soon()
+            case BaseSuspected(sha256):
+                self._scrubber.doubt(sha256)
+            case ChunkDamaged() if self._transfer and self._transfer.target.config.round == event.round:
+                self._transfer.on_chunk_damaged(event)
+            case ModelDamaged(folder):
+                self._on_model_damaged(folder)
+            case ProbeMeasured(flow):
+                self._probe_flows = [*self._probe_flows, flow][-MAX_FLOWS:]
+                self._reporter.report_soon()
 
-    async def _quietly_on_disk(self, job: Callable[[], object]) -> None:
-        with suppress(OSError):
-            await asyncio.get_running_loop().run_in_executor(self.disk, job)
+    def _on_model_damaged(self, folder: ModelFolder) -> None:
+        is_target = folder.round == self._trust.round
+        detail = f"the stored model of round {folder.round} was damaged or deleted"
+        self._report(Kind.STORED_CHUNK if is_target else Kind.BAD_BASE, detail)
+        withdrawing = self._disk.run(self._store.withdraw, folder, is_target)
+        withdrawing.add_done_callback(lambda _: self._reporter.report_soon())
+        self._relay.upload.clear_cache()  # It may hold differences from the damaged bytes.
+        if is_target:
+            self._replace_transfer()
 
-    def on_rot(self, share: Share, index: int, error: OSError | None) -> None:
-        if self._transfer and self._transfer.share is share:
-            self._transfer.on_rot(index, error)
+    def _on_command_trouble(self, fault: Fault | None) -> None:
+        if fault:
+            self._reporter.report_error(fault)
+        self._reporter.report_soon()
 
-    def root_addresses(self) -> Addresses:
-        return tuple((host, self._settings.coordinator_port) for host in self.memory.coordinator_hosts())
-
-    def on_probed(self, flow: Flow) -> None:
-        self._probes = [*self._probes, flow][-MAX_FLOWS:]
-        self._reporter.soon()
-
-    def report(self, kind: Kind, chunk: int | None = None, sender: str | None = None, detail: str = "") -> None:
-        self.report_in(self.trust.round, kind, chunk, sender, detail)
-
-    def report_in(self, round_number: int, kind: Kind, chunk: int | None, sender: str | None, detail: str) -> None:
-        if self._reporter.error(round_number, kind, chunk, sender, detail):
-            self.memory.save_soon()
-
-    def on_change(self) -> None:
-        self._reporter.soon()
-
-    def on_delivered(self) -> None:
-        self._reporter.soon()
-        self._new_model.set()
+    def _report(self, kind: Kind, detail: str) -> None:
+        self._reporter.report_error(Fault(self._trust.round, kind, detail))
 
     # Status
 
     def _report_interval(self) -> float | None:
-        transfer = self._transfer
-        busy = transfer and not transfer.delivered and not transfer.failure
-        return transfer.target.place.report_ms / 1000 if transfer and busy else None
+        current = self._transfer
+        return current.target.place.report_ms / 1000 if current and current.is_receiving else None
 
     def _describe(self) -> Status:
-        transfer, owes_proof = self._transfer, self._reporter.owes_proof
-        flows, self._probes = [*self._probes, *self.relay.take_flows()], []
+        current, owes_proof = self._transfer, self._reporter.owes_proof
+        flows = [*self._probe_flows, *self._relay.take_flows()]
+        self._probe_flows = []
+        failure = current.failure if current else self._state_file.state.upgrade_advice
+        warning = self._state_file.state.command_trouble if self._settings.command() else ""
         return Status(
             self._reporter.instance,
             online=True,
             epoch=self._reporter.epoch,
-            addresses=self._whereabouts[0],
-            lan=self._whereabouts[1],
+            addresses=self._location[0],
+            lan=self._location[1],
             upload_limit=self._upload_limit,
             coder_speed=self._coder_speed,
-            held=tuple(Held(model.round, bytes.fromhex(model.sha256)) for model in self.store.held[:4]),
-            round=self.trust.round,
-            verified_bytes=transfer.share.verified_bytes if transfer and transfer.share else 0,
-            wire_bytes=transfer.wire_bytes if transfer else 0,
-            failure=transfer.failure[:MAX_TEXT] if transfer else "",
+            held=tuple(Held(model.round, model.sha256) for model in self._store.models[:REPORTED_MODELS]),
+            round=self._trust.round,
+            verified_bytes=current.verified_bytes if current else 0,
+            wire_bytes=current.wire_bytes if current else 0,
+            failure=printable(failure)[:MAX_TEXT],
             flows=tuple(flows[:MAX_FLOWS]),
             answers=owes_proof,
             proof=self._target.assignment if self._target and owes_proof else None,
+            protocol=PROTOCOL,
+            version=__version__,
+            codings=KNOWN_CODINGS,
+            revision=self._target.place.revision if self._target else 0,
+            peak_rate=min(MAX_RATE, self._relay.upload.peak_rate),
+            key_digest=self._trust.key_digest,
+            warning=printable(warning)[:MAX_TEXT],
         )

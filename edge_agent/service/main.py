@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import socket
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
@@ -11,7 +10,7 @@ from edge_agent import settings
 from edge_agent.service import location
 from edge_agent.service.agent import Agent
 from edge_agent.storage.models import ID_FILE, Models
-from edge_agent.storage.state import Memory
+from edge_agent.storage.state import StateFile
 from treecast_core.errors import UsageError
 from treecast_core.protocol.mqtt import MqttBroker
 from treecast_core.protocol.names import RELAY_PORT
@@ -19,6 +18,7 @@ from treecast_core.relay.content.coding import measure_speed
 from treecast_core.relay.wire.tcp import TlsTransport
 from treecast_core.system import daemon, sockets
 from treecast_core.system.bundle import SETTINGS_FILE, device_credentials
+from treecast_core.system.disk import Disk
 from treecast_core.system.files import AGENT, SHARED, sole_owner, write_atomically
 
 log = logging.getLogger(__name__)
@@ -32,9 +32,9 @@ async def serve(folder: Path) -> None:
         await _join_on_first_boot(folder)
     chosen, credentials = settings.load(folder), device_credentials(folder)
     tls = credentials.broker_context(chosen.broker)
-    with sole_owner(folder, AGENT), ThreadPoolExecutor(1) as disk:
-        memory = Memory(folder, chosen, credentials.fingerprint())
-        broker = MqttBroker(chosen.fleet, chosen.broker, memory.broker_hosts, tls)
+    with sole_owner(folder, AGENT), Disk() as disk:
+        state_file = StateFile(folder, chosen, credentials.fingerprint())
+        broker = MqttBroker(chosen.fleet, chosen.broker, state_file.broker_hosts, tls)
 
         def is_local() -> bool:
             return not broker.local_host or sockets.parse_ip(broker.local_host).is_loopback
@@ -47,7 +47,7 @@ async def serve(folder: Path) -> None:
         if Models(folder).device_id != chosen.id:
             with suppress(OSError):  # A bad disk is reported with the first round.
                 write_atomically(folder / ID_FILE, f"{chosen.id}\n".encode(), SHARED)
-        agent = Agent(memory, broker, transport, disk, locate, measure_speed(encoding=False))
+        agent = Agent(state_file, broker, transport, disk, locate, measure_speed(encoding=False))
         log.info("Device %s of fleet %s relays on port %d", chosen.id, chosen.fleet, transport.port)
         daemon.notify("READY=1")
         await agent.run()

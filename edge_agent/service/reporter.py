@@ -6,29 +6,34 @@ import os
 import random
 from collections.abc import Callable
 
-from edge_agent.storage.state import State
+from edge_agent.storage.state import StateFile
 from treecast_core.errors import printable
-from treecast_core.protocol.messages import MAX_TEXT, ErrorReport, Kind, Status, encode
+from treecast_core.protocol.messages import MAX_TEXT, ErrorReport, Status, encode
 from treecast_core.protocol.mqtt import Broker, Session
 from treecast_core.protocol.names import Topics
+from treecast_core.relay.events import Fault
 from treecast_core.system.daemon import wait_for
 
 log = logging.getLogger(__name__)
 
 MAX_OUTBOX = 200
-RETAINED_SECONDS = 3
 MIN_STATUS_SECONDS = 0.02
 MAX_ROLL_CALL_SECONDS = 0.2
+# A broker may drop any message. So the last status is repeated once soon, and then now and then.
+FIRST_REPEAT_SECONDS = 3.0
+REPEAT_SECONDS = 900.0
 
 
 class Reporter:
-    def __init__(self, broker: Broker, topics: Topics, device: str, state: State) -> None:
+    def __init__(self, broker: Broker, state_file: StateFile) -> None:
         self.instance = os.urandom(8)
         self.epoch = b""
         self.owes_proof = True
-        self._broker, self._topics, self._device, self._state = broker, topics, device, state
+        self._broker, self._state_file = broker, state_file
+        self._topics, self._device = Topics(state_file.settings.fleet), state_file.settings.id
         self._confirmed = 0
-        self._urgent = False
+        self._has_news = False
+        self._repeat_after: float | None = None
         self._woken = asyncio.Event()
 
     @property
@@ -36,68 +41,76 @@ class Reporter:
         will = (self._topics.status(self._device), encode(Status(self.instance)))
         return Session(self._device, [self._topics.key, self._topics.config(self._device)], will)
 
-    def soon(self) -> None:
-        self._urgent = True
+    def report_soon(self, *, with_proof: bool = False) -> None:
+        self.owes_proof |= with_proof
+        self._has_news = True
         self._woken.set()
 
-    def start_timer(self) -> None:
-        """Progress reports are due from now on."""
+    def restart_timer(self) -> None:
+        """The next status is due an interval from now, or as a first repeat."""
+        self._repeat_after = FIRST_REPEAT_SECONDS
         self._woken.set()
 
     def on_connect(self) -> None:
         """A broker may fail to hand over the retained key. A status with no epoch makes the coordinator resend it."""
         self.epoch = b""
-        asyncio.get_running_loop().call_later(RETAINED_SECONDS, self._ask_if_unanswered)
+        self.restart_timer()
 
-    def _ask_if_unanswered(self) -> None:
-        if not self.epoch:
-            self.soon()
-
-    def roll_call(self, epoch: bytes) -> None:
+    def answer_roll_call(self, epoch: bytes) -> None:
         """The coordinator is listening now, and may have missed everything."""
-        self.owes_proof = True
-        if self.epoch:
-            asyncio.get_running_loop().call_later(random.uniform(0, MAX_ROLL_CALL_SECONDS), self.soon)
-        else:
-            self.soon()
-        self.epoch = epoch
+        if epoch == self.epoch:
+            return
+        # When the whole fleet hears a new epoch at once, its answers are spread out.
+        delay = random.uniform(0, MAX_ROLL_CALL_SECONDS) if self.epoch else 0
+        asyncio.get_running_loop().call_later(delay, self.report_soon)
+        self.epoch, self.owes_proof = epoch, True
         self.resend_errors()
 
-    def resend_errors(self) -> None:
-        for report in self._state.outbox:
-            self._send_error(report)
-
-    def error(self, round_number: int, kind: Kind, chunk: int | None, sender: str | None, detail: str) -> bool:
-        """Returns whether it is news. It stays in the outbox until a place confirms it."""
-        outbox, detail = self._state.outbox, printable(detail)[:MAX_TEXT]
-        sequence = max(self._confirmed, outbox[-1].sequence if outbox else 0) + 1
-        report = ErrorReport(sequence, round_number, kind, chunk, sender, detail)
-        if any((old.round, old.kind, old.chunk, old.sender) == (round_number, kind, chunk, sender) for old in outbox):
-            return False
-        about = (f" in chunk {chunk}" if chunk is not None else "") + (f" from {sender}" if sender else "")
-        log.warning("Round %d: %s%s: %s", round_number, kind, about, detail)
-        outbox[:] = [*outbox, report][-MAX_OUTBOX:]
-        self._send_error(report)
-        return True
-
-    def confirm(self, sequence: int, current_round: int) -> None:
-        """Reports of the current round stay, so that a lasting fault is not reported again and again."""
-        self._confirmed = max(self._confirmed, sequence)
-        self._state.outbox[:] = [
-            report for report in self._state.outbox if report.sequence > sequence or report.round == current_round
-        ]
-
-    def _send_error(self, report: ErrorReport) -> None:
-        self._broker.publish(self._topics.errors(self._device), encode(report), retain=False)
-
     async def run(self, describe: Callable[[], Status], interval: Callable[[], float | None]) -> None:
+        """`interval` gives the time between reports of progress, while there is any."""
         while True:
-            if await wait_for(self._woken, interval()) and not self._urgent:
+            if await wait_for(self._woken, interval() or self._repeat_after) and not self._has_news:
                 continue
-            self._urgent = False
+            if self._has_news or interval():
+                self._repeat_after = FIRST_REPEAT_SECONDS
+            elif self.epoch:
+                self._repeat_after = REPEAT_SECONDS
+            else:  # Until the key has come, nobody knows that we are here.
+                self._repeat_after = min(REPEAT_SECONDS, 2 * (self._repeat_after or 0))
+            self._has_news = False
             status = describe()
             # Progress is soon outdated, and not worth an acknowledgement on the coordinator's uplink.
             qos = 1 if status.answers or interval() is None else 0
             self._broker.publish(self._topics.status(self._device), encode(status), retain=True, qos=qos)
             self.owes_proof = False
             await asyncio.sleep(MIN_STATUS_SECONDS)
+
+    # Errors
+
+    def report_error(self, fault: Fault) -> None:
+        """It stays in the outbox until a place confirms it."""
+        outbox = self._state_file.state.outbox
+        subject = (fault.round, fault.kind, fault.chunk, fault.sender)
+        if any((old.round, old.kind, old.chunk, old.sender) == subject for old in outbox):
+            return
+        sequence = max(self._confirmed, outbox[-1].sequence if outbox else 0) + 1
+        report = ErrorReport(sequence, *subject, printable(fault.detail)[:MAX_TEXT])
+        where = f" in chunk {fault.chunk}" if fault.chunk is not None else ""
+        source = f" from {fault.sender}" if fault.sender else ""
+        log.warning("Round %d: %s%s%s: %s", fault.round, fault.kind, where, source, report.detail)
+        self._state_file.update(outbox=(*outbox, report)[-MAX_OUTBOX:])
+        self._send_error(report)
+
+    def confirm_errors(self, sequence: int, current_round: int) -> None:
+        """Reports of the current round stay, so that a lasting fault is not reported again and again."""
+        self._confirmed = max(self._confirmed, sequence)
+        outbox = self._state_file.state.outbox
+        kept = (report for report in outbox if report.sequence > sequence or report.round == current_round)
+        self._state_file.update(outbox=tuple(kept))
+
+    def resend_errors(self) -> None:
+        for report in self._state_file.state.outbox:
+            self._send_error(report)
+
+    def _send_error(self, report: ErrorReport) -> None:
+        self._broker.publish(self._topics.errors(self._device), encode(report), retain=False)

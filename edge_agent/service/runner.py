@@ -22,15 +22,21 @@ SIGNAL_SECONDS = 1.0  # A signal that is stopping the whole service reaches the 
 STOP_SECONDS = 5.0  # A command that is asked to stop has this long before it is killed.
 
 
-async def run_command(words: Sequence[str], variables: Mapping[str, str]) -> str:
-    """Returns why it failed, with the end of its output, or nothing. Cancelling it stops the command."""
-    with closing(Output()) as output:
+async def run_command(words: Sequence[str], variables: Mapping[str, str], output: Output | None = None) -> str:
+    """Returns why it failed, with the end of its output, or nothing. Cancelling it stops the command.
+
+    A caller that wants to see the output meanwhile gives its own `output`, which is closed at the end.
+    """
+    with closing(output or Output()) as output:
         if path := os.environ.get(SOCKET_VARIABLE):
             failure = await _run_in_service(path, words, variables, output.fd)
         else:
             failure = await run_child(words, variables, output.fd)
-    if not failure:
-        return ""
+    return with_ending(failure, output) if failure else ""
+
+
+def with_ending(failure: str, output: Output) -> str:
+    """The text, and then as much of the output's end as there is room for."""
     failure = printable(failure)[:MAX_FAILURE_CHARACTERS]
     room = MAX_FAILURE_CHARACTERS - len(failure) - len(": ")
     ending = output.ending()

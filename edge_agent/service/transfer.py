@@ -1,217 +1,225 @@
 """One round on a device, from reserving space to a verified model that it keeps serving."""
 
 import asyncio
+import errno
 import logging
-from pathlib import Path
-from typing import TYPE_CHECKING
+from collections.abc import Awaitable, Callable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from enum import Enum, auto
 
-from treecast_core.errors import reason
+from edge_agent.storage.layout import ModelFolder
+from edge_agent.storage.store import Store
+from treecast_core.errors import is_disk_full, is_shortage, reason
 from treecast_core.protocol.messages import Kind
 from treecast_core.protocol.trust import Target
 from treecast_core.relay.content import chunks
-from treecast_core.relay.content.share import WRITE_DELAY_SECONDS, Share
+from treecast_core.relay.content.chunk_file import ChunkFile, Unavailable
+from treecast_core.relay.events import ChunkDamaged, Fault
 from treecast_core.relay.receiving.download import Download
-from treecast_core.system.daemon import wait_for
+from treecast_core.relay.sending.upload import Offer
+from treecast_core.system.disk import Disk
 from treecast_core.system.files import sync
-
-if TYPE_CHECKING:
-    from edge_agent.service.agent import Agent
+from treecast_core.system.hashing import file_sha256
 
 log = logging.getLogger(__name__)
 
 RETRY_SECONDS = 2.0
-MAX_RETRY_SECONDS = 600.0
-SYNC_EVERY_BYTES = 32 << 20  # So that the last sync is short.
+MAX_REFETCH_SECONDS = 600.0
 REPORTED_BAD_CHUNKS = 8
 
 
-class Hopeless(Exception):
+class Changed(Enum):
+    OFFER = auto()  # What the transfer offers to children.
+    STATUS = auto()  # What the device holds, or why it cannot.
+
+
+@dataclass(frozen=True)
+class ModelDamaged:
+    folder: ModelFolder
+
+
+Event = Fault | Changed | ModelDamaged
+OpenDownload = Callable[[ChunkFile, Target], AbstractContextManager[Download]]
+
+
+class _Hopeless(Exception):
     """Fetching again would give the same bytes."""
 
 
 class Transfer:
-    def __init__(self, agent: "Agent", target: Target) -> None:
+    def __init__(
+        self,
+        target: Target,
+        store: Store,
+        disk: Disk,
+        save_state: Callable[[], Awaitable[None]],
+        open_download: OpenDownload,
+        emit: Callable[[Event], None],
+    ) -> None:
         self.target = target
-        self.share: Share | None = None
-        self.delivered = False
+        self.is_delivered = False
         self.failure = ""
-        self._agent, self._store, self._config = agent, agent.store, target.config
+        self._config, self._store, self._disk = target.config, store, disk
+        self._save_state, self._open_download, self._emit = save_state, open_download, emit
+        self._file: ChunkFile | None = None  # It outlasts a failure, so that no byte is hashed or fetched twice.
+        self._is_verified = False
         self._download: Download | None = None
         self._earlier_wire_bytes = 0
-        self._unreadable: OSError | None = None
-        self._mismatches = 0
+        self._refetch_pause = 0.0
+
+    @property
+    def verified_bytes(self) -> int:
+        return self._file.verified_bytes if self._file else 0
 
     @property
     def wire_bytes(self) -> int:
         return self._earlier_wire_bytes + (self._download.wire_bytes if self._download else 0)
 
+    @property
+    def is_receiving(self) -> bool:
+        return not (self.is_delivered or self.failure)
+
+    def offer(self) -> Offer | Unavailable:
+        if self.failure or not self._file:
+            return Unavailable.GONE if self.failure else Unavailable.NOT_YET
+        place = self.target.place
+        # A place has no codings where the link is faster than our coder. Once we have the file, we have time to code.
+        may_encode = bool(place.codings) or self.is_delivered
+        return Offer(self._file, place.config_sha256, place.site if place.metered else None, may_encode)
+
     def follow(self, target: Target) -> None:
+        """Takes a new place in the same round."""
         self.target = target
-        if self.share:
-            self._take_place(self.share)
+        self._emit(Changed.OFFER)
         if self._download:
             self._download.follow(target)
 
-    def _take_place(self, share: Share) -> None:
-        place = self.target.place
-        share.lan_only = place.site if place.metered else None
-        share.may_encode = bool(place.codings) or self.delivered
-        self._agent.relay.review()
-
-    def on_rot(self, index: int, error: OSError | None) -> None:
-        if self.share and self.share.have >> index & 1:
-            self._agent.report(Kind.STORED_CHUNK, index, detail=reason(error) if error else "it changed on disk")
-            self.share.have &= 0 if error else ~(1 << index)
-            self._unreadable = error
-            self.share.changed.set()
-            self._fetch_again()
+    def on_chunk_damaged(self, damage: ChunkDamaged) -> None:
+        if not self._file or not self._file.has(damage.index):
+            return
+        self._file.discard(damage.index)
+        self._is_verified = False
+        self._report(Kind.STORED_CHUNK, reason(damage.error) if damage.error else "it changed on disk", damage.index)
+        if self.is_delivered:
+            self._emit(ModelDamaged(ModelFolder(self._store.folder, self._config.round, self._config.sha256)))
+        elif self._download:
+            self._download.ask_again()
 
     async def run(self) -> None:
-        while True:
+        """Returns once the model is stored, or can never be."""
+        while not self.is_delivered:
             try:
                 await self._attempt()
-            except OSError as error:
-                self._fail(Kind.DISK, f"cannot store the model: {reason(error)}")
-            except Hopeless as error:
-                self._fail(Kind.FILE_HASH, str(error))
+            except _Hopeless as error:
+                self._report(Kind.FILE_HASH, str(error))
+                self._set_failure(str(error))
                 return
-            await asyncio.sleep(RETRY_SECONDS)
+            except OSError as error:
+                await self._recover_from(error)
 
-    def _fail(self, kind: Kind, why: str) -> None:
-        self.stop()
-        if kind is Kind.FILE_HASH or not self.failure:
-            self._agent.report(kind, detail=why)
-            self.failure = why
-            self._agent.on_change()
-        self._agent.relay.review()
+    async def _recover_from(self, error: OSError) -> None:
+        needed = 0 if self._file else self._config.size
+        if is_lost := error.errno in (errno.ENOENT, errno.EIO):  # The partial file is gone, or cannot be trusted.
+            self._file, self._is_verified = None, False
+        try:
+            if is_disk_full(error) and await self._disk.run(self._store.make_room, needed):
+                self._emit(Changed.STATUS)
+                return
+            why = await self._disk.run(self._store.explain, error, self._config.size)
+        except OSError:
+            why = reason(error)
+        if not self.failure:
+            self._report(Kind.DISK, f"cannot store the model: {why}")
+            self._set_failure(f"cannot store the model: {why}")
+        await asyncio.sleep(RETRY_SECONDS)
+        if is_lost:
+            await self._back_off()
 
-    def stop(self) -> None:
-        self._stop_download()
-        self.share, self.delivered = None, False
+    def _report(self, kind: Kind, detail: str, chunk: int | None = None) -> None:
+        self._emit(Fault(self._config.round, kind, detail, chunk=chunk))
 
-    def _stop_download(self) -> None:
-        if self._download:
-            self._earlier_wire_bytes, self._download = self.wire_bytes, None
-            self._agent.relay.receive(None)
-
-    def _fetch_again(self) -> None:
-        if self._download:
-            self._download.subscribe(again=True)
-            self._agent.relay.stir()
+    def _set_failure(self, failure: str) -> None:
+        if failure != self.failure:
+            self.failure = failure
+            self._emit(Changed.OFFER)
+            self._emit(Changed.STATUS)
 
     async def _attempt(self) -> None:
-        # Rounds only go up: this one is on disk before anything comes of it.
-        await self._agent.memory.save(self._agent.disk)
-        share, found = await self._open()
-        self.share, self._unreadable = share, None
-        self._take_place(share)
-        if self.failure:
-            self.failure = ""
-            self._agent.on_change()
-        while True:
-            if share.missing:
-                self._download = Download(self._agent.relay, self._agent, share, self.target, found)
-                self._agent.relay.receive(self._download)
-            if not (self._store.find(self._config.sha256) and not share.missing):
-                await self._fill(share)
-            await self._deliver(share)
-            while not share.missing:
-                await wait_for(share.changed, None)
-            self.delivered, found = False, None
-            await share.on_disk(lambda: self._withdraw(share))
-            self._agent.on_change()
+        await self._save_state()  # Rounds only go up, so this one is on disk before anything comes of it.
+        if not (file := self._file):
+            file = self._file = await self._open()
+            self._emit(Changed.OFFER)
+        while not self._is_verified:
+            await file.flush()
+            if file.missing:
+                self._set_failure("")
+                await self._fetch(file)
+            self._is_verified = await self._check(file)
+        await self._disk.run(self._commit, file)
+        self.is_delivered = True
+        log.info("Round %d is here: %s", self._config.round, file.path)
+        self._set_failure("")
+        self._emit(Changed.STATUS)
+        if file.missing:  # A chunk went bad during the rename.
+            self._emit(ModelDamaged(ModelFolder(self._store.folder, self._config.round, self._config.sha256)))
 
-    async def _open(self) -> tuple[Share, bytes | None]:
-        """The round's file, and the chunk hashes of what is in it if they have yet to be compared."""
+    def _commit(self, file: ChunkFile) -> None:
+        file.path = self._store.commit(self._config, file.path)
+
+    async def _open(self) -> ChunkFile:
+        """The round's file, with whatever the device has of it already."""
         config, store = self._config, self._store
-        share = Share(config, self.target.place.config_sha256, Path(), self._agent.disk)
-        await share.on_disk(store.refresh)
-        if model := store.find(config.sha256):
-            share.path = model.path
-            if await self._is_whole(share):
-                return share, None
-            self._agent.report(Kind.STORED_CHUNK, detail=f"the stored model of round {model.round} has changed")
-            await share.on_disk(lambda: store.withdraw(config.sha256, to_mend=True))
-        share.path, resumed = await share.on_disk(lambda: store.reserve(config))
-        if not resumed and config.size:
-            return share, None
-        found = await asyncio.to_thread(chunks.digest_file, share.path, config.chunk_size)
-        if share.accept_hashes(found.chunks):
-            share.keep_matching(found.chunks)
-            return share, None
-        return share, found.chunks
-
-    async def _is_whole(self, share: Share) -> bool:
+        stored = await self._disk.run(store.find, config.sha256)  # In turn, as a withdrawal may be under way.
+        if stored and stored.round == config.round and stored.path.name == config.name:
+            path, has_bytes = stored.path, True
+        else:
+            path, has_bytes = await self._disk.run(store.reserve, config)
+        file = ChunkFile(config, path, self._disk)
+        if not has_bytes:
+            return file
         try:
-            found = await asyncio.to_thread(chunks.digest_file, share.path, self._config.chunk_size)
-        except OSError:
-            return False
-        if found.file != self._config.sha256:
-            return False
-        if not share.accept_hashes(found.chunks):
-            raise Hopeless("the signed chunk hashes do not belong to the signed file hash")
-        share.keep_matching(found.chunks)
-        return True
+            found = await asyncio.to_thread(chunks.digest_file, path, config.chunk_size)
+        except OSError as error:
+            if is_shortage(error):
+                raise
+            found = None
+        if found and (found.file == config.sha256 or not stored):
+            file.compare_disk(found.chunks)
+            if found.file == config.sha256 and file.missing:
+                raise _Hopeless("the signed chunk hashes do not belong to the signed file hash")
+            self._is_verified = found.file == config.sha256 and stored is not None
+            return file
+        await self._disk.run(store.clear_incoming)
+        if stored:
+            self._report(Kind.STORED_CHUNK, f"the stored model of round {stored.round} has changed")
+            await self._disk.run(store.withdraw, stored.folder, found is not None)
+            self._emit(Changed.STATUS)
+        return await self._open()
 
-    async def _fill(self, share: Share) -> None:
-        """Writes chunks as they come, until the whole file matches its hash."""
-        synced, syncing = 0, None
-        try:
-            while True:
-                if self._unreadable:
-                    raise self._unreadable
-                await share.flush()
-                if self._download:
-                    self._download.set_paused(share.congested)
-                if not share.missing and share.is_written:
-                    if syncing:
-                        await syncing
-                    if await self._check(share):
-                        return
-                elif share.verified_bytes - synced >= SYNC_EVERY_BYTES and (not syncing or syncing.done()):
-                    if syncing:
-                        syncing.result()
-                    synced, syncing = share.verified_bytes, asyncio.ensure_future(asyncio.to_thread(sync, share.path))
-                await wait_for(share.changed, WRITE_DELAY_SECONDS)
-        finally:
-            if syncing:
-                syncing.cancel()
+    async def _fetch(self, file: ChunkFile) -> None:
+        with self._open_download(file, self.target) as self._download:
+            try:
+                await self._download.run()
+            finally:
+                self._earlier_wire_bytes, self._download = self.wire_bytes, None
 
-    async def _check(self, share: Share) -> bool:
-        whole, _ = await asyncio.gather(
-            asyncio.to_thread(chunks.file_sha256, share.path), asyncio.to_thread(sync, share.path)
-        )
-        if whole == self._config.sha256:
-            return not share.missing and share.is_written
-        found = await asyncio.to_thread(chunks.digest_file, share.path, self._config.chunk_size)
-        if found.file == self._config.sha256:  # A chunk was mended between the two reads.
-            return False
-        share.keep_matching(found.chunks)
-        if not share.missing:
-            raise Hopeless("every chunk matches its signed hash, but the whole file does not")
-        for index in list(chunks.members(share.missing))[:REPORTED_BAD_CHUNKS]:
-            self._agent.report(Kind.STORED_CHUNK, index, detail="it changed on disk before the whole-file check")
-        self._agent.relay.review()
-        # A card that corrupts every write must not cost a model's traffic every second.
-        await asyncio.sleep(min(MAX_RETRY_SECONDS, 2.0**self._mismatches - 1))
-        self._mismatches = min(10, self._mismatches + 1)
-        if not self._download:
-            raise OSError("the file changed on disk")
-        self._fetch_again()
+    async def _check(self, file: ChunkFile) -> bool:
+        """Whether the file on disk is whole. If it is not, the chunks that went bad are missing again."""
+        whole, _ = await asyncio.gather(asyncio.to_thread(file_sha256, file.path), asyncio.to_thread(sync, file.path))
+        if whole == self._config.sha256 or file.missing:
+            return not file.missing
+        found = await asyncio.to_thread(chunks.digest_file, file.path, self._config.chunk_size)
+        file.compare_disk(found.chunks)
+        if not file.missing and found.file != self._config.sha256:
+            raise _Hopeless("every chunk matches its signed hash, but the whole file does not")
+        for index in list(chunks.members(file.missing))[:REPORTED_BAD_CHUNKS]:
+            self._report(Kind.STORED_CHUNK, "it changed on disk before the whole-file check", index)
+        self._emit(Changed.OFFER)
+        await self._back_off()
         return False
 
-    async def _deliver(self, share: Share) -> None:
-        def commit() -> None:
-            share.path = self._store.commit(self._config, share.path)
-
-        self._stop_download()
-        await share.on_disk(commit)
-        self.delivered = share.may_encode = True
-        log.info("Round %d is here: %s", self._config.round, share.path)
-        self._agent.on_delivered()
-        await share.on_disk(self._store.prune)
-
-    def _withdraw(self, share: Share) -> None:
-        self._store.withdraw(self._config.sha256, to_mend=True)
-        share.path, _ = self._store.reserve(self._config)
-        self._unreadable = None
+    async def _back_off(self) -> None:
+        """A card that spoils every write must not cost a model's traffic and hashing every second."""
+        await asyncio.sleep(self._refetch_pause)
+        self._refetch_pause = min(MAX_REFETCH_SECONDS, 2 * self._refetch_pause + 1)

@@ -1,27 +1,39 @@
 """Reads the models that an agent has stored. It needs no running agent and no access to keys."""
 
+import errno
 import math
 import os
 import re
 import time
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
+from edge_agent.storage.layout import ModelFolder, model_folders
 from treecast_core.errors import TreecastError, UsageError, reason
 from treecast_core.system.files import AGENT, StrPath
 
-MODELS_FOLDER = "models"
 ID_FILE = "id"
 POLL_SECONDS = 0.02
+
+# What lets go of each Model that is held, by the Model's id. It is no field, so that a Model stays a plain value.
+_holds: dict[int, Callable[[], object]] = {}
 
 
 @dataclass(frozen=True)
 class Model:
-    """A whole, verified, read-only file."""
+    """A whole, verified, read-only file. The agent keeps it for as long as this object lives."""
 
     path: Path
     round: int
     sha256: str
+
+    def release(self) -> None:
+        """Lets the agent delete the file in its turn, although this object lives on."""
+        if let_go := _holds.get(id(self)):
+            let_go()
 
 
 class ModelTimeout(TreecastError, TimeoutError):
@@ -44,29 +56,11 @@ class Models:
 
     def all(self) -> list[Model]:
         """Every stored model, newest first."""
-        while True:
-            try:
-                return self._list()
-            except FileNotFoundError:  # The agent moved one while we looked.
-                continue
-            except OSError as error:
-                raise UsageError(
-                    f"Cannot read the models in {self.folder}: {reason(error)}. "
-                    f"Give the agent's folder, and add this user to the group {AGENT.service}."
-                ) from None
-
-    def _list(self) -> list[Model]:
-        store, found = self.folder / MODELS_FOLDER, []
-        if not self.folder.is_dir():
-            raise UsageError(f"There is no folder {self.folder}. Give the agent's folder, or set ${AGENT.variable}.")
-        for entry in os.listdir(store) if store.exists() else ():
-            if parts := re.fullmatch(r"(\d+)-([0-9a-f]{64})", entry):
-                found += [Model(path, int(parts[1]), parts[2]) for path in list((store / entry).iterdir())[:1]]
-        return sorted(found, key=lambda model: -model.round)
+        return list(self._find(lambda _: True))
 
     def latest(self) -> Model | None:
         """The model with the highest round, or None."""
-        return next(iter(self.all()), None)
+        return next(self._find(lambda _: True), None)
 
     def wait_for(self, sha256: str | None = None, *, after: int | None = None, timeout: float | None = None) -> Model:
         """Blocks until the model with that hash, or one of a round later than `after`, is there.
@@ -75,13 +69,49 @@ class Models:
         """
         if sha256 is not None and not re.fullmatch(r"[0-9a-f]{64}", sha256 := str(sha256).strip().lower()):
             raise UsageError(f"{sha256[:80]!r} is not a SHA-256. Give all 64 hex digits.")
+
+        def will_do(folder: ModelFolder) -> bool:
+            return folder.sha256.hex() == sha256 or (sha256 is None if after is None else folder.round > after)
+
         deadline = time.monotonic() + (math.inf if timeout is None else timeout)
-        while True:
-            for model in self.all():
-                if model.sha256 == sha256 or (sha256 is None if after is None else model.round > after):
-                    return model
+        while not (model := next(self._find(will_do), None)):
             if time.monotonic() >= deadline:
                 raise ModelTimeout(
                     f"No such model reached {self.folder} within {timeout:g} s. `treecast-agent check` tells why."
                 )
             time.sleep(POLL_SECONDS)
+        return model
+
+    def _find(self, is_wanted: Callable[[ModelFolder], bool]) -> Iterator[Model]:
+        try:
+            if not self.folder.is_dir():
+                advice = f"Give the agent's folder, or set ${AGENT.variable}."
+                raise UsageError(f"There is no folder {self.folder}. {advice}")
+            for folder in filter(is_wanted, model_folders(self.folder)):
+                if model := hold(folder):
+                    yield model
+        except OSError as error:
+            advice = f"Give the agent's folder, and add this user to the group {AGENT.service}."
+            if error.errno == errno.EMFILE:
+                advice = "Each Model that is kept has a file open: drop old ones, or call their release()."
+            raise UsageError(f"Cannot read the models in {self.folder}: {reason(error)}. {advice}") from None
+
+
+def hold(folder: ModelFolder) -> Model | None:
+    """The folder's model, kept from deletion. None if it is damaged, or the agent is adding or deleting it."""
+    if (lock := folder.lock(exclusive=False)) is None:
+        return None
+    with ExitStack() as undo:
+        undo.callback(os.close, lock)
+        try:
+            seal = folder.find_model()
+        except OSError as error:
+            if error.errno not in (errno.ENOENT, errno.EIO):
+                raise
+            return None
+        if not seal:
+            return None
+        model = Model(folder.path / seal.name, folder.round, folder.sha256.hex())
+        undo.callback(_holds.pop, id(model))
+        _holds[id(model)] = weakref.finalize(model, undo.pop_all().close)
+        return model

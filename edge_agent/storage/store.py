@@ -1,98 +1,238 @@
-"""Keeps models on disk. One appears in `models/` only whole, by a rename. Every method blocks."""
+"""Keeps models on disk. One appears in `models/` only whole, by a rename.
+
+Every method that changes something blocks, and must run on the disk's one thread.
+"""
 
 import errno
 import os
 import shutil
+import stat
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 
-from edge_agent.storage.models import MODELS_FOLDER, Model, Models
+from edge_agent.storage.layout import MODELS_FOLDER, SEALS_FOLDER, ModelFolder, Seal, model_folders
+from treecast_core.errors import is_disk_full, reason
 from treecast_core.protocol.messages import RoundConfig
-from treecast_core.system.files import sync
+from treecast_core.system.files import PRIVATE, SHARED, SHARED_FOLDER, set_mode, sync
 
 KEPT_MODELS = 2
+GROUP_READ_ONLY = 0o440
+
+
+@dataclass(frozen=True)
+class StoredModel:
+    folder: ModelFolder
+    seal: Seal
+
+    @property
+    def round(self) -> int:
+        return self.folder.round
+
+    @property
+    def sha256(self) -> bytes:
+        return self.folder.sha256
+
+    @property
+    def path(self) -> Path:
+        return self.folder.path / self.seal.name
 
 
 class Store:
     def __init__(self, folder: Path) -> None:
-        self._reader = Models(folder)
-        self._models, self._incoming = folder / MODELS_FOLDER, folder / "incoming"
-        self._staging = self._incoming / "staging"
-        self.held = self._reader.all()
-        self.in_use: Model | None = None  # The user's command is reading it.
+        self.models: list[StoredModel] = []  # The verified ones, newest first. It is replaced, never changed in place.
+        self.folder = folder
 
-    def find(self, sha256: bytes) -> Model | None:
-        return next((model for model in self.held if model.sha256 == sha256.hex()), None)
+    def find(self, sha256: bytes) -> StoredModel | None:
+        return next((model for model in self.models if model.sha256 == sha256), None)
 
-    def refresh(self) -> None:
-        self.held = self._reader.all()
+    def path_of(self, sha256: bytes) -> Path | None:
+        model = self.find(sha256)
+        return model.path if model else None
 
-    def _partial(self, sha256: bytes) -> Path:
+    def add(self, folder: ModelFolder, seal: Seal) -> None:
+        """Takes in a file that had the model's bytes when it looked as `seal` says."""
+        others = [model for model in self.models if model.folder != folder]
+        self.models = sorted([*others, StoredModel(folder, seal)], key=lambda model: -model.round)
+        if folder.read_seal() != seal:
+            with suppress(OSError):  # A seal that is lost or torn costs readers only a hash, so it needs no sync.
+                for path in (folder.seal_path.parent, folder.path.parent, folder.path):
+                    _make_group_folder(path)
+                folder.seal_path.write_bytes(seal.encode())
+                set_mode(folder.seal_path, SHARED)
+
+    # A model's way in
+
+    @property
+    def _incoming(self) -> Path:
+        """Beside `models/`, or inside it if that is a disk of its own, because a rename cannot leave its disk."""
+        try:
+            os.rename(self.folder / "\n", self.folder / MODELS_FOLDER / "\n")  # Linux compares the mounts first.
+        except OSError as error:
+            if error.errno == errno.EXDEV:
+                return self.folder / MODELS_FOLDER / ".incoming"
+        return self.folder / "incoming"
+
+    def partial(self, sha256: bytes) -> Path:
         return self._incoming / f"{sha256.hex()}.part"
 
     def clear_incoming(self, keep: Path | None = None) -> None:
-        self._incoming.mkdir(mode=0o700, exist_ok=True)
-        for entry in self._incoming.iterdir():
+        for entry in [*self.folder.glob("incoming/*"), *self.folder.glob(f"{MODELS_FOLDER}/.incoming/*")]:
             if entry != keep:
                 shutil.rmtree(entry) if entry.is_dir() else entry.unlink()
 
     def reserve(self, config: RoundConfig) -> tuple[Path, bool]:
-        """The partial file with all its space, and whether an earlier run left it."""
-        partial = self._partial(config.sha256)
-        self.clear_incoming(keep=partial)
-        if resumed := partial.exists():
-            partial.chmod(0o600)
-        with partial.open("r+b" if resumed else "wb") as file:
-            try:
-                if config.size:
-                    os.posix_fallocate(file.fileno(), 0, config.size)
-                file.truncate(config.size)
-            except OSError as error:
-                if not resumed:
-                    partial.unlink()  # A failed reservation can keep all the space that it did get.
-                if error.errno != errno.ENOSPC:
-                    raise
-                free = shutil.disk_usage(self._incoming).free
-                raise OSError(
-                    errno.ENOSPC,
-                    f"the disk is full: the model needs {config.size / 1e6:.1f} MB, {free / 1e6:.1f} MB is free",
-                ) from None
-        return partial, resumed
+        """The round's partial file with all its space, and whether it may have some of the model's bytes already."""
+        _make_group_folder(self.folder / MODELS_FOLDER)
+        partial = self.partial(config.sha256)
+        partial.parent.mkdir(mode=0o700, exist_ok=True)
+        twin = self.find(config.sha256)
+        self.clear_incoming(keep=None if twin else partial)
+        resumed = partial.exists()
+        try:
+            if twin:
+                self._duplicate(twin, partial)
+            else:
+                _allocate(partial, config.size)
+        except OSError:
+            if not resumed:
+                partial.unlink(missing_ok=True)  # A failed reservation can keep all the space that it did get.
+            raise
+        return partial, resumed or twin is not None
+
+    def _duplicate(self, model: StoredModel, partial: Path) -> None:
+        try:
+            with self._changing_links(model.sha256):
+                os.link(model.path, partial)
+        except OSError:  # Some disks, such as exFAT ones, have no hard links.
+            shutil.copyfile(model.path, partial)
+            sync(partial)
 
     def commit(self, config: RoundConfig, verified: Path) -> Path:
         """Shows a flushed and verified file as this round's model."""
-        home = self._models / f"{config.round}-{config.sha256.hex()}"
-        if not (home / config.name).exists():
-            self._models.mkdir(mode=0o750, exist_ok=True)
-            self.clear_incoming(keep=verified)
-            self._staging.mkdir(mode=0o750)
-            os.link(verified, self._staging / config.name)  # Not a rename: a crash here must leave the partial file.
-            verified.chmod(0o440)
-            sync(self._staging)
-            shutil.rmtree(home, ignore_errors=True)
-            self._staging.rename(home)
-            sync(self._models)
-        self.clear_incoming()
-        self.refresh()
-        return home / config.name
+        folder = ModelFolder(self.folder, config.round, config.sha256)
+        path = folder.path / config.name
+        if verified == path:
+            return path
+        _make_group_folder(folder.path)
+        # Readers wait until it has its seal, or they would have to hash it.
+        with _locked(folder), self._changing_links(config.sha256):
+            set_mode(verified, GROUP_READ_ONLY)
+            verified.rename(path)
+            self._seal(folder, path)
+        sync(folder.path)
+        sync(folder.path.parent)
+        return path
 
-    def prune(self) -> None:
-        """Keeps the last two rounds, and the last two different models."""
-        newest_of = {model.sha256: model for model in reversed(self.held)}
+    def _seal(self, folder: ModelFolder, path: Path) -> None:
+        if seal := Seal.of(path):
+            self.add(folder, seal)
+
+    @contextmanager
+    def _changing_links(self, sha256: bytes) -> Iterator[None]:
+        """Rounds of one model share a file, and a change to one of its links would break the others' seals."""
+        intact = [model for model in self.models if model.sha256 == sha256 and model.folder.is_unchanged(model.seal)]
+        yield
+        for model in intact:
+            self._seal(model.folder, model.path)
+
+    # A model's way out
+
+    def withdraw(self, folder: ModelFolder, to_mend: bool) -> None:
+        """Takes a damaged model out of sight, and leaves the user's files beside it.
+
+        With `to_mend`, it becomes the partial file, so that only its damaged chunks are fetched again.
+        """
+        seal = next((model.seal for model in self.models if model.folder == folder), None) or folder.read_seal()
+        self.models = [model for model in self.models if model.folder != folder]
+        with suppress(OSError):  # On a disk that cannot be written, it is enough that we no longer claim to hold it.
+            if seal and os.path.lexists(path := folder.path / seal.name):
+                found, partial = path.lstat(), self.partial(folder.sha256)
+                # Writing through a link would change a file that is somebody else's too.
+                if to_mend and stat.S_ISREG(found.st_mode) and found.st_nlink == 1 and not partial.exists():
+                    partial.parent.mkdir(mode=0o700, exist_ok=True)
+                    path.rename(partial)
+                else:
+                    path.unlink()
+            if folder.path.exists():
+                folder.path.rmdir()  # If users' files keep it there, the seal stays to tell that they are no model.
+            folder.seal_path.unlink(missing_ok=True)
+
+    def prune(self) -> bool:
+        """Keeps the last two rounds, the last two different models, and what is held. Returns whether any went."""
+        newest_of = {model.sha256: model for model in reversed(self.models)}
         different = sorted(newest_of.values(), key=lambda model: -model.round)
-        kept = [*self.held[:KEPT_MODELS], *different[:KEPT_MODELS], self.in_use]
-        self._remove([model for model in self.held if model not in kept])
+        kept = {model.folder for model in (*self.models[:KEPT_MODELS], *different[:KEPT_MODELS])}
+        if len(kept) < KEPT_MODELS:
+            return False
+        second_newest, before = self.models[KEPT_MODELS - 1].round, self.models
+        folders = model_folders(self.folder)
+        for folder in folders:
+            if folder not in kept and folder.round < second_newest:
+                self._delete(folder)
+        for orphan in set(model_folders(self.folder, SEALS_FOLDER)) - set(folders):
+            orphan.seal_path.unlink()
+        return self.models != before
 
-    def withdraw(self, sha256: bytes, *, to_mend: bool) -> Path:
-        """Takes a damaged model out of sight, and returns its partial file's path."""
-        partial = self._partial(sha256)
-        if to_mend and (model := self.find(sha256)) and model.path.exists():
-            self.clear_incoming()
-            model.path.rename(partial)
-            partial.chmod(0o600)
-        self._remove([model for model in self.held if model.sha256 == sha256.hex()])
-        return partial
+    def make_room(self, size: int) -> bool:
+        """Deletes the oldest model that can be spared, if the spare ones could make room. Returns whether it did."""
+        spares = self.models[1:]
+        if self._free_bytes() + sum(model.seal.size for model in spares) < size:
+            return False
+        return any(self._delete(model.folder) for model in reversed(spares))
 
-    def _remove(self, models: list[Model]) -> None:
-        for model in models:
-            shutil.rmtree(model.path.parent, ignore_errors=True)
-        self.refresh()
+    def explain(self, error: OSError, size: int) -> str:
+        """Why a model of this size could not be stored."""
+        if not is_disk_full(error):
+            return reason(error)
+        text = f"the disk is full: the model needs {size / 1e6:.1f} MB, {self._free_bytes() / 1e6:.1f} MB is free"
+        held = [str(model.round) for model in self.models[1:] if _is_held(model.folder)]
+        return text + (f"; programs still hold the models of rounds {', '.join(held[:10])}" if held else "")
+
+    def _free_bytes(self) -> int:
+        models = self.folder / MODELS_FOLDER
+        return shutil.disk_usage(models if models.exists() else self.folder).free
+
+    def _delete(self, folder: ModelFolder) -> bool:
+        """A model's folder goes with it, or what users derive from each model would fill the disk."""
+        with _locked(folder) as is_ours, self._changing_links(folder.sha256):
+            if is_ours:
+                self.models = [model for model in self.models if model.folder != folder]
+                shutil.rmtree(folder.path, ignore_errors=True)
+                folder.seal_path.unlink(missing_ok=True)
+            return is_ours
+
+
+@contextmanager
+def _locked(folder: ModelFolder) -> Iterator[bool]:
+    lock = folder.lock(exclusive=True)
+    try:
+        yield lock is not None
+    finally:
+        if lock is not None:
+            os.close(lock)
+
+
+def _is_held(folder: ModelFolder) -> bool:
+    with _locked(folder) as is_ours:
+        return not is_ours
+
+
+def _allocate(path: Path, size: int) -> None:
+    path.touch()
+    set_mode(path, PRIVATE)
+    with path.open("r+b") as file:
+        try:
+            os.posix_fallocate(file.fileno(), 0, size)
+        except OSError as error:
+            if error.errno not in (errno.EOPNOTSUPP, errno.EINVAL):  # The disk cannot reserve, or the file is empty.
+                raise
+        file.truncate(size)
+
+
+def _make_group_folder(path: Path) -> None:
+    """The umask must not keep the agent's group from its models, nor may one that was in force earlier."""
+    path.mkdir(SHARED_FOLDER, exist_ok=True)
+    if (mode := stat.S_IMODE(path.stat().st_mode)) & SHARED_FOLDER != SHARED_FOLDER:
+        set_mode(path, mode | SHARED_FOLDER)

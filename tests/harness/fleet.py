@@ -4,6 +4,7 @@ import random
 import signal
 import subprocess
 import sys
+import urllib.request
 from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 
@@ -158,6 +159,11 @@ class Fleet(ExitStack):
 
     def errors(self, kind=None):
         return [error for error in history.errors(self.folder, None) if kind in (None, error.kind)]
+
+    def metric(self, name):
+        direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        with direct.open(f"http://127.0.0.1:{self.settings.metrics_port}/metrics") as page:
+            return next(float(line.split()[1]) for line in page if line.startswith(f"{name} ".encode()))
 
     def parents(self, number=None):
         return history.past_round(self.folder, number).trees

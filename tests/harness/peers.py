@@ -9,6 +9,8 @@ from paho.mqtt.enums import CallbackAPIVersion, MQTTProtocolVersion
 
 from tests.harness.waiting import until
 from treecast_core.relay.wire import frames
+from treecast_core.relay.wire.opening import ECHO_BYTES
+from treecast_core.system.tls import RELAY_PROTOCOL
 
 
 class MqttPeer:
@@ -50,12 +52,15 @@ class MqttPeer:
 def ask_for_chunks(credentials, address, ticket, trusting=None):
     """The chunks that a relay gives before it has declined, hung up or sent two heartbeats."""
     context, reader, chunks = credentials.relay_context(server=False), frames.FrameReader(), []
+    context.set_alpn_protocols([RELAY_PROTOCOL])
     if trusting:
         context.load_verify_locations(trusting)
     reader.limit, heartbeats = frames.MAX_DATA_FRAME, 0
     host, _, port = address.rpartition(":")
     with suppress(OSError), socket.create_connection((host, port), 10) as plain, context.wrap_socket(plain) as sock:
-        sock.sendall(frames.pack(frames.Subscribe(ticket, b"\x01")))
+        sock.sendall(bytes(ECHO_BYTES))
+        sock.recv(ECHO_BYTES)
+        sock.sendall(frames.pack(frames.Subscribe(0, ticket, b"\x01", credit=1)))
         while not chunks and heartbeats < 2 and (data := sock.recv(1 << 16)):
             for frame in reader.feed(data):
                 chunks += [frame] * isinstance(frame, frames.Chunk)

@@ -10,7 +10,8 @@ import time
 import msgspec
 
 from edge_agent.cli import main
-from treecast_core.relay.content.share import Share
+from edge_agent.service import transfer
+from treecast_core.relay.content.chunk_file import ChunkFile
 from treecast_core.relay.wire import frames
 from treecast_core.relay.wire.tcp import SO_MAX_PACING_RATE, TlsLink
 
@@ -45,11 +46,15 @@ def die_in(owner, name, when):
     setattr(owner, name, dying)
 
 
-def torn_write(share, batch, real=Share._write):
+def torn_write(file, batch, real=ChunkFile._write):
     index = max(batch)
-    real(share, batch | {index: batch[index][:100]} if index > 20 else batch)
+    real(file, batch | {index: batch[index][:100]} if index > 20 else batch)
     if index > 20:
         os._exit(9)
+
+
+def not_permitted(*_, **__):
+    raise PermissionError(errno.EPERM, "Operation not permitted")
 
 
 def refusing(real):
@@ -64,15 +69,17 @@ def refusing(real):
 if fault in ("lies", "oversized", "trickles", "silent", "heartbeats"):
     TlsLink.write = tampered
     if fault != "silent":  # It keeps its children's hopes up for ever.
-        from treecast_core.relay.sending.outlet import Outlet
+        from treecast_core.relay.sending.streams import SendStream
 
-        Outlet.is_waited_on = property(lambda outlet: True)
+        SendStream.is_waited_on = property(lambda stream: True)
 elif fault == "dies in a write":
-    Share._write = torn_write
-elif fault == "dies after the link":
-    die_in(os, "link", "after")
+    ChunkFile._write = torn_write
+elif fault == "dies before the sync":
+    die_in(transfer, "sync", "before")
 elif fault.endswith("the rename"):
     die_in(pathlib.Path, "rename", fault.split()[1])
+elif fault == "has a FAT disk":
+    os.link = os.chmod = not_permitted
 elif fault == "has a bare kernel":
     socket.socket.setsockopt, socket.socket.getsockopt = map(
         refusing, (socket.socket.setsockopt, socket.socket.getsockopt)

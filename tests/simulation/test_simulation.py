@@ -3,85 +3,80 @@
 import asyncio
 import os
 import random
-import time
-from contextlib import closing
 from hashlib import sha256
 
 import pytest
 
-from coordinator import settings
-from coordinator.admin import setup
-from coordinator.admin.enrolment import Admin, describe
-from coordinator.control import Publish
-from coordinator.registry import Registry
-from coordinator.service.service import Service
-from edge_agent import Models
-from edge_agent import settings as agent_settings
-from edge_agent.service.agent import Agent
-from edge_agent.storage.state import Memory
+from coordinator.rounds.retention import MAX_BASES
 from edge_agent.storage.store import Store
-from tests.simulation.world import FakeBroker, FakeConnection, Host, VirtualLoop
+from tests.simulation.fleet import SimulatedFleet
 from tests.weights import training
 from treecast_core.protocol.names import ROOT
-from treecast_core.system.bundle import device_credentials
+from treecast_core.relay.content import chunk_file
+from treecast_core.relay.receiving import download
 
-CODER_SPEED = 10**8
-SECONDS_TO_CONVERGE = 300
+SECONDS_TO_CONVERGE = 1000  # A device whose every message was dropped speaks again after a quarter of an hour.
 MODELS = list(training(4, count=60_000))
+LARGE_MODELS = list(training(2, count=1_500_000))
 
 
-class Simulation:
+class Simulation(SimulatedFleet):
     def __init__(self, home, seed):
-        self.home, self.rng = home, (rng := random.Random(seed))
-        self.broker, self.hosts, self.running = FakeBroker(retains=seed % 5 > 0), {}, {}
-        self.targets, self.published, self.committed, self.mending = {}, {}, {}, []
-        self.chosen = settings.CoordinatorSettings(fleet="sim", host=ROOT)
-        setup.init(home / ROOT, self.chosen)
-        Host(self.hosts, ROOT, b"", rng.choice([50e3, 200e3, 2e6]), 0.005)
-        self.devices = [f"d{number}" for number in range(rng.randint(2, 9))]
-        with closing(Admin(home / ROOT)) as admin:
-            for name in self.devices:
-                site = rng.choice(["", "", "", "north", "south"])
-                admin.enroll([name], home, describe(site, rng.random() < 0.1, []))
-                certificate, rate = device_credentials(home / name).fingerprint(), rng.choice([40e3, 200e3, 200e3, 1e6])
-                Host(self.hosts, name, certificate, rate, rng.choice([0.002, 0.02, 0.07]), rng.random() < 0.25, site)
-
-    def start(self, name):
-        host, folder = self.hosts[name], self.home / name
-        connection = FakeConnection(self.broker, host)
-        if name == ROOT:
-            program = self.service = Service(
-                folder, self.chosen, Registry(folder), connection, host, (None, None), CODER_SPEED
-            )
-        else:
-            memory = Memory(folder, agent_settings.load(folder), host.certificate)
-            program = Agent(memory, connection, host, None, lambda: (((name, host.port),), b""), CODER_SPEED)
-        self.running[name] = asyncio.create_task(program.run())
-
-    async def stop(self, name):
-        task = self.running.pop(name)
-        await asyncio.sleep(0)
-        assert task.cancel(), task.result()
-        await asyncio.wait([task])
-        assert task.cancelled(), task.result()
+        self.rng = rng = random.Random(seed)
+        self.is_large = seed % 20 == 1
+        self.speed = 20 if self.is_large else 1
+        super().__init__(home, self.speed * rng.choice([50e3, 200e3, 2e6]), retains=seed % 5 > 0)
+        self.targets, self.published, self.recipients, self.committed = {}, {}, {}, {}
+        self.cancelled, self.revoked, self.mending = set(), set(), []
+        for number in range(rng.randint(2, 5 if self.is_large else 9)):
+            rate, latency = self.speed * rng.choice([40e3, 200e3, 200e3, 1e6]), rng.choice([0.002, 0.02, 0.07])
+            site = rng.choice(["", "", "", "north", "south"])
+            host = self.add(f"d{number}", rate, latency, rng.random() < 0.25, site, rng.random() < 0.1)
+            if rng.random() < 0.3:
+                host.disk_latency, host.disk_rate = 0.05, self.speed * 30e3
 
     def on_commit(self, store, config, path):
         """The safety properties, checked at the one place where a model comes into sight."""
-        device = store._models.parent.name
+        device = store.folder.name
         assert path.read_bytes() == self.published[config.round], "a wrong byte was accepted"
         assert config.round >= self.committed.get(device, 0), "an older round was accepted"
+        assert device in self.recipients[config.round], "a device got a round that was not meant for it"
         self.committed[device] = config.round
 
-    async def publish(self):
-        rng = self.rng
-        model = rng.choice([*MODELS, rng.randbytes(rng.choice([0, 5000, 300_000]))])
-        to = rng.sample(self.devices, rng.choice([len(self.devices), rng.randint(1, len(self.devices))]))
-        self.published[self.service.fleet.totals.last_round + 1] = model
-        with (self.home / "model").open("w+b", buffering=0) as file:
-            file.write(model)
-            request = Publish("model", to, topology=rng.choice(["striped", "striped", "binary"]))
-            started = await self.service.publish(request, file.fileno())
-        self.targets |= dict.fromkeys(to, (started.round, sha256(model).hexdigest()))
+    async def publish_something(self):
+        rng, view = self.rng, self.service.describe()
+        small = [*MODELS, rng.randbytes(rng.choice([0, 5000, 300_000]))]
+        model = rng.choice([*LARGE_MODELS, rng.randbytes(14_000_000)] if self.is_large else small)
+        allowed = [name for name in self.devices if name not in self.revoked]
+        to = rng.choice([None, rng.sample(allowed, rng.randint(1, len(allowed)))])
+        online = [device.id for device in view.devices if device.online and device.id in (to or allowed)]
+        sample = 1 + len(online) // 2 if len(online) > 2 and not self.mending and rng.random() < 0.5 else None
+        number = (view.round or 0) + 1
+        self.published[number], self.recipients[number] = model, to or allowed
+        topology = rng.choice(["striped", "striped", "binary"])
+        assert await self.publish(model, to, topology=topology, sample=sample, seed=1) == number
+        named = set(self.record(number)[2])
+        assert len(named) == sample if sample else named == set(to or allowed)
+        self.recipients[number] = named
+        self.targets |= dict.fromkeys(named, number)
+
+    async def operate(self, action, name):
+        """What an operator does. A command's word to `serve` may come late, or never."""
+        if action == "publish":
+            await self.publish_something()
+        elif action == "cancel" and name in self.targets:
+            self.cancelled.add(await self.service.cancel(self.targets[name]))
+        elif action == "rotate":
+            with self.admin() as admin:
+                admin.rotate_key()
+            await self.service.membership.reload()
+        elif action in ("revoke", "forget") and name in self.targets and len(self.revoked) + 1 < len(self.devices):
+            with self.admin() as admin:
+                getattr(admin, action)([name])
+            self.revoked.add(name)
+            del self.targets[name]
+            if self.rng.random() < 0.5:
+                await self.service.membership.reload()
 
     async def harm(self):
         """Breaks one thing, and notes how to mend it."""
@@ -90,7 +85,7 @@ class Simulation:
         if fault in ("kill", "power cut", "kill coordinator"):
             if (name := ROOT if fault == "kill coordinator" else name) in self.running:
                 self.hosts[name].plugged &= fault != "power cut"
-                await self.stop(name)
+                await self.kill(name)
                 for state in (self.home / name).glob("state/v1-*") if rng.random() < 0.3 else ():
                     os.truncate(state, rng.randrange(50))
                 self.mending.append(lambda: (self.hosts[name].plug(), self.start(name)))
@@ -101,76 +96,85 @@ class Simulation:
         elif fault in ("lies", "heartbeats"):
             host.fault = fault
             self.mending.append(lambda: (setattr(host, "fault", None), host.plug()))
-        elif fault == "slow":
-            host.rate /= 4
-            self.mending.append(lambda: setattr(host, "rate", host.rate * 4))
+        elif fault in ("rate", "disk_rate"):
+            factor = 4 if fault == "rate" else max(4, getattr(host, fault) / 20e3 / self.speed)
+            setattr(host, fault, getattr(host, fault) / factor)
+            self.mending.append(lambda: setattr(host, fault, getattr(host, fault) * factor))
         elif fault == "broker":
             self.broker.crash()
             self.mending.append(lambda: setattr(self.broker, "up", True))
+        elif fault == "drops":
+            self.broker.drops = lambda *_: rng.random() < 0.3
+            self.mending.append(lambda: setattr(self.broker, "drops", lambda *_: False))
         elif fault == "replay":
             old = [message for message in self.broker.history if message[0].endswith(f"{name}/config")]
             if old and name in self.broker.clients:
                 self.broker.clients[name].offer(*rng.choice(old))
         elif fault == "rot":
             for partial in (self.home / name).glob("incoming/*.part"):
-                if (size := partial.stat().st_size) and self.still_arriving(name):
+                if self.is_far_from_whole(partial):
                     with partial.open("r+b") as file:
-                        file.seek(rng.randrange(size))
+                        file.seek(rng.randrange(partial.stat().st_size))
                         file.write(b"?")
+        elif fault == "damage a model":
+            if (model := self.latest(name)) and model.path.stat().st_size and model.path.stat().st_nlink == 1:
+                model.path.unlink() if rng.random() < 0.5 else os.truncate(model.path, 1000)
         elif ROOT in self.running:
-            await self.publish()
+            await self.operate(fault, name)
 
-    def still_arriving(self, name):
+    def is_far_from_whole(self, partial):
         """Rot between the last check and the rename is beyond any program."""
-        events = self.hosts[name].events
-        return not events or (events.download and events.download._share.missing)
+        return partial.stat().st_size and sha256(partial.read_bytes()).hexdigest() != partial.stem
 
     def stragglers(self):
-        latest = {name: Models(self.home / name).latest() for name in self.targets}
+        """Those that lack their target, or that the coordinator believes to lack it."""
+        believed = {device.id: device.round for device in self.service.describe().devices}
+        due = {name: number for name, number in self.targets.items() if number not in self.cancelled}
         return [
-            name for name, model in latest.items() if not model or (model.round, model.sha256) != self.targets[name]
+            name
+            for name, number in due.items()
+            if believed[name] != number or not (model := self.latest(name)) or model.round != number
         ]
 
     async def run(self):
-        for name in self.hosts:
-            self.start(name)
-        await asyncio.sleep(self.rng.uniform(0, 3))
-        await self.publish()
-        for _ in range(self.rng.randint(2, 14)):
-            await asyncio.sleep(self.rng.expovariate(1.2))
-            if self.mending and self.rng.random() < 0.25:
-                self.mending.pop(self.rng.randrange(len(self.mending)))()
-            await self.harm()
-        await asyncio.sleep(self.rng.choice([0, 3, 30]))
-        for mend in self.mending:
-            mend()
-        for _ in range(SECONDS_TO_CONVERGE):
-            await asyncio.sleep(1)
-            if not self.stragglers():
-                break
-        stragglers = self.stragglers()
-        for name in list(self.running):
-            await self.stop(name)
-        assert stragglers == [], "these did not finish once the faults had stopped"
+        async with self.started():
+            await asyncio.sleep(self.rng.uniform(0, 3))
+            await self.publish_something()
+            for _ in range(self.rng.randint(2, 16)):
+                await asyncio.sleep(self.rng.expovariate(1.2))
+                if self.mending and self.rng.random() < 0.25:
+                    self.mending.pop(self.rng.randrange(len(self.mending)))()
+                await self.harm()
+            await asyncio.sleep(self.rng.choice([0, 3, 30]))
+            for mend in self.mending:
+                mend()
+            for _ in range(SECONDS_TO_CONVERGE):
+                await asyncio.sleep(1)
+                if not self.stragglers():
+                    break
+            assert self.stragglers() == [], "these did not finish once the faults had stopped"
+            assert len(os.listdir(self.home / ROOT / "models")) <= MAX_BASES + 1
 
 
-FAULTS = ["kill", "power cut", "kill coordinator", "unplug", "lies", "heartbeats", "slow", "broker", "replay", "rot"]
-FAULTS += ["publish"] * 3
+FAULTS = ["kill", "power cut", "kill coordinator", "unplug", "lies", "heartbeats", "rate", "disk_rate", "broker"]
+FAULTS += ["drops", "replay", "rot", "damage a model", "cancel", "rotate", "revoke", "forget", *["publish"] * 5]
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("TREECAST_SEEDS", 300))))
-def test_no_wrong_byte_no_older_round_and_all_finish_once_faults_stop(seed, tmp_path, monkeypatch):
-    loop, crashes, commit = VirtualLoop(), [], Store.commit
-    loop.set_exception_handler(lambda _loop, context: crashes.append(context))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("TREECAST_SEEDS", 200))))
+def test_no_wrong_byte_no_older_round_and_all_finish_once_faults_stop(seed, tmp_path, monkeypatch, simulate):
     random.seed(seed)
-    monkeypatch.setattr(os, "fsync", lambda _fd: None)
-    monkeypatch.setattr(time, "time", lambda: 1e9 + loop.time())
-    monkeypatch.setattr(time, "time_ns", lambda: int(time.time() * 1e9))
-    monkeypatch.setattr("treecast_core.relay.node.return_free_memory", lambda: None)
-    simulation = Simulation(tmp_path, seed)
+    simulation, commit, add = Simulation(tmp_path, seed), Store.commit, chunk_file.ChunkFile.add
+    if seed % 2 == 0:  # Small files then meet backpressure too.
+        monkeypatch.setattr(download, "WINDOW_BYTES", 64 << 10)
+        monkeypatch.setattr(chunk_file, "MAX_UNWRITTEN_BYTES", 32 << 10)
+        monkeypatch.setattr(chunk_file, "WRITE_BATCH_BYTES", 16 << 10)
+
+    def add_within_bounds(file, index, data):
+        add(file, index, data)
+        allowed = chunk_file.MAX_UNWRITTEN_BYTES + 2 * download.WINDOW_BYTES + download.DECODE_BATCH_BYTES
+        assert sum(map(len, file._unwritten.values())) <= allowed, "a slow disk fills the memory"
+
     monkeypatch.setattr(Store, "commit", lambda *call: simulation.on_commit(*call) or commit(*call))
+    monkeypatch.setattr(chunk_file.ChunkFile, "add", add_within_bounds)
 
-    with closing(loop):
-        loop.run_until_complete(simulation.run())
-
-    assert crashes == []
+    simulate(simulation.run())

@@ -1,4 +1,4 @@
-"""A clock, a network and a broker that exist only in memory, for the production coordinator and agent to run on."""
+"""A clock, disks, a network and a broker that exist only in memory, for the production code to run on."""
 
 import asyncio
 import selectors
@@ -6,6 +6,7 @@ from collections import deque
 
 from paho.mqtt.client import topic_matches_sub
 
+from treecast_core.protocol.messages import Status, decode, encode
 from treecast_core.relay.wire import frames
 from treecast_core.relay.wire.link import Link
 from treecast_core.system.daemon import now
@@ -39,12 +40,37 @@ class VirtualLoop(asyncio.SelectorEventLoop):
         return future
 
 
+class FakeDisk:
+    """Jobs take their turn, and their time. Those of a process that has been killed never run."""
+
+    def __init__(self, host):
+        self.is_alive, self._host, self._free_at = True, host, 0.0
+
+    def run(self, job, *arguments):
+        future = asyncio.get_running_loop().create_future()
+        size = sum(len(data) for batch in arguments if isinstance(batch, dict) for data in batch.values())
+        self._free_at = max(now(), self._free_at) + self._host.disk_latency + size / self._host.disk_rate
+
+        def finish():
+            try:
+                result = job(*arguments) if self.is_alive else future.cancel()
+            except Exception as error:
+                if not future.done():
+                    future.set_exception(error)
+            else:
+                if not future.done():
+                    future.set_result(result)
+
+        later(self._free_at - now(), finish)
+        return future
+
+
 def later(seconds, function, *arguments):
     asyncio.get_running_loop().call_later(seconds, function, *arguments)
 
 
 class Host:
-    """A machine, which is also its relay's Network."""
+    """A machine, which is also its relay's Transport."""
 
     port = 7400
 
@@ -52,6 +78,8 @@ class Host:
         self.hosts, self.name, self.certificate = hosts, name, certificate
         self.rate, self.latency, self.hidden, self.site = rate, latency, hidden, site
         self.plugged, self.fault, self.events, self.free_at, self.links = True, None, None, 0.0, []
+        self.disk_latency, self.disk_rate = 0.001, 1e9
+        self.forge = None  # Rewrites each status that it publishes.
         hosts[name] = self
 
     async def serve(self, events):
@@ -67,7 +95,7 @@ class Host:
         if not (addresses and self.plugged and other.plugged) or (other.hidden and not "" != self.site == other.site):
             await asyncio.sleep(10)
             raise TimeoutError
-        if not other.events:
+        if other.events is None:
             raise ConnectionRefusedError
         near = FakeLink(events, self, other, round_trip, dialled=True)
         far = FakeLink(other.events, other, self, round_trip, dialled=False)
@@ -95,9 +123,6 @@ class FakeLink(Link):
     @property
     def blocked(self):
         return self._in_flight > WINDOW_BYTES
-
-    def set_reading(self, reading):
-        assert reading, "simulated disks keep up"
 
     def pace(self, rate):
         pass  # These links lose nothing to bursts.
@@ -130,8 +155,9 @@ class FakeLink(Link):
 
 
 class FakeBroker:
-    def __init__(self, retains):
+    def __init__(self, retains=True):
         self.retains = retains
+        self.drops = lambda _topic, _payload: False  # Asked when a message comes in, and again as it goes out.
         self.up, self.retained, self.clients, self.history = True, {}, {}, []
 
     def crash(self):
@@ -139,16 +165,20 @@ class FakeBroker:
 
     def route(self, topic, payload, retain):
         self.history.append((topic, payload))
+        if self.drops(topic, payload):
+            return
         if retain:
             self.retained[topic] = payload
         for client in self.clients.values():
-            client.offer(topic, payload)
+            if not self.drops(topic, payload):
+                client.offer(topic, payload)
 
 
 class FakeConnection:
     """What MqttBroker is to the production code."""
 
     local_host = problem = ""
+    backlog = 0
 
     def __init__(self, broker, host):
         self._broker, self._host, self._session, self._listener, self._inbox = broker, host, None, None, deque()
@@ -158,6 +188,8 @@ class FakeConnection:
         return self._session is not None and self._broker.clients.get(self._session.client_id) is self
 
     def publish(self, topic, payload, *, retain, qos=1):
+        if self._host.forge and topic.endswith("/status"):
+            payload = encode(self._host.forge(decode(payload, Status)))
         if self.connected and self._host.plugged:
             self._broker.route(topic, payload, retain)
 

@@ -2,8 +2,7 @@ import shutil
 
 import pytest
 
-from tests.harness import until
-from tests.system.test_repair import damage
+from tests.harness import damage, until
 from tests.weights import training
 
 SIZE = 1_000_000
@@ -36,11 +35,13 @@ def test_a_bad_base_costs_only_time_and_blames_nobody(make_fleet, where):
     if where == "lost":
         shutil.rmtree(fleet.latest("d1").path.parent)
     else:
-        for offset in range(0, SIZE, SIZE // 4):
-            damage(fleet.folder / "models" / base if where == "coordinator" else fleet.latest(where).path, offset)
+        damage(
+            fleet.folder / "models" / base if where == "coordinator" else fleet.latest(where).path,
+            *range(0, SIZE, SIZE // 4),
+        )
 
     fleet.send(second, topology="binary")
 
     assert fleet.errors("bad_chunk") == []
-    if where in fleet.ids:
+    if where != "lost":
         assert {error.device for error in until(lambda: fleet.errors("bad_base"))} == {where}

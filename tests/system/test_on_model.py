@@ -36,3 +36,25 @@ def test_the_command_runs_once_for_each_model_again_after_a_crash_and_its_failur
 
     until(lambda: "three" in ran.read_text())
     assert ran.read_text() == "1 one\n1 one\n2 bad\n3 three\n"
+
+
+def test_a_command_that_fails_or_keeps_models_waiting_is_named_with_its_last_words(make_fleet):
+    fleet = make_fleet(1, start=False)
+    script = 'echo "training on $(cat "$1")"; while grep -q slow "$1" && test -e "$0"; do sleep 0.05; done; '
+    script += '! grep -q bad "$1"'
+    (hold := fleet.home / "hold").touch()
+    fleet.configure("d1", on_model=["sh", "-c", script, str(hold), "{path}"])
+
+    def is_shown(*parts):
+        until(lambda: all(part in fleet.cli("status").stdout for part in parts))
+        checked = fleet.agent_cli("check", "d1", status=1).stdout
+        return all(part in checked for part in parts) and checked.count("FAIL") == 1
+
+    fleet.start().send(b"slow")
+    fleet.send(b"bad")
+    assert is_shown("round 2 waits", "training on slow")
+    hold.unlink()
+    assert is_shown("on_model failed", "status 1: training on bad")
+    fleet.send(b"good")
+    until(lambda: fleet.device("d1").problem is None)
+    fleet.agent_cli("check", "d1")

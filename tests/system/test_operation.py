@@ -1,15 +1,16 @@
+import re
 import resource
 import shutil
 import signal
 import subprocess
 import time
-import urllib.request
 
 import psutil
 from msgspec.structs import replace
 
 from tests.harness import run, until
 from tests.harness.fleet import BIN
+from treecast_core import __version__
 from treecast_core.protocol.joining import Token
 
 
@@ -146,14 +147,14 @@ def test_report_metrics_and_watch_show_a_round(make_fleet):
     assert "left alone" in fleet.cli("report", "--out", fleet.file(9), status=2).stderr
     assert "no record of round 9" in fleet.cli("errors", "--round", 9, status=1).stderr
 
-    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    metrics = direct.open(f"http://127.0.0.1:{fleet.settings.metrics_port}/metrics").read().decode()
-    assert "treecast_round_delivered 2.0" in metrics
+    assert fleet.metric("treecast_round_delivered") == 2
     listening = {each.laddr for each in psutil.Process(fleet.processes["coordinator"].pid).net_connections()}
     assert ("127.0.0.1", fleet.settings.metrics_port) in listening
 
     watch = subprocess.Popen(
-        [BIN / "treecast", "status", "--dir", fleet.folder, "--watch", "--json"], stdout=subprocess.PIPE
+        [BIN / "treecast", "status", "--dir", fleet.folder, "--watch", "--json"],
+        stdout=subprocess.PIPE,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # A shell's background jobs ignore it.
     )
     assert all(b'"round":1' in watch.stdout.readline() for _ in range(2))
     time.sleep(0.1)
@@ -202,3 +203,39 @@ def test_running_out_of_open_files_costs_only_time(make_fleet):
 
     assert (asking.wait(), delivery.wait().missing) == (0, {})
     fleet.assert_holding(file)
+
+
+def test_a_reflashed_device_keeps_trying_until_its_old_self_is_forgotten(make_fleet):
+    fleet = make_fleet(0, supervised=True)
+    token = fleet.cli("token").stdout
+    device = join(fleet, "old", token).stdout.strip()
+    fleet.start_agent("old")
+    fleet.wait_online(device).coordinator.publish(b"before").wait()
+    (fleet.home / "reflashed").mkdir()
+    (fleet.home / "reflashed/token").write_text(token)
+    fleet.start_agent("reflashed")
+    until(lambda: f"treecast forget {device}" in fleet.cli("status").stdout)
+    assert "No device 'nobody'" in fleet.cli("forget", device, "nobody", status=2).stderr
+
+    fleet.cli("forget", device)
+
+    until(lambda: (fleet.home / "reflashed/agent.yaml").exists())
+    fleet.wait_online(device).coordinator.publish(b"after")
+    fleet.wait_holding(b"after", "reflashed")
+    assert fleet.holds("old", b"before")
+    assert "refuses our certificate" in fleet.agent_cli("check", "old", status=1).stdout
+    assert (fleet.view().notes, fleet.view().revoked) == ([], [])
+
+
+def test_status_shows_versions_and_last_contact_and_errors_show_times(make_fleet):
+    fleet = make_fleet(2, start=False)
+    fleet.configure("d1", on_model=["false"])
+    fleet.start().send(b"model")
+    fleet.kill("d2")
+    until(lambda: fleet.errors() and not fleet.device("d2").online)
+
+    *_, online, offline = fleet.cli("status").stdout.splitlines()
+
+    assert re.search(rf"{__version__} +now ", online)
+    assert re.search(rf"{__version__} +\d+ s ago +offline", offline)
+    assert re.match(r"20\d\d-\d\d-\d\d \d\d:\d\d:\d\d +1 +d1 +command", fleet.cli("errors").stdout.splitlines()[1])

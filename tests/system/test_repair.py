@@ -10,7 +10,7 @@ from glob import glob
 import pytest
 
 from coordinator import history
-from tests.harness import until
+from tests.harness import damage, mount_disk, until
 
 OTHERS = ["d2", "d3", "d4", "d5"]
 SIZE = 800_000
@@ -50,7 +50,7 @@ def test_the_subtree_of_a_bad_relay_still_finishes(make_fleet, fault, broker_dow
     until(lambda: set(OTHERS) <= set(delivery.wait(quorum=4, timeout=1).delivered))
 
 
-@pytest.mark.parametrize("moment", ["in a write", "after the link", "before the rename", "after the rename"])
+@pytest.mark.parametrize("moment", ["in a write", "before the sync", "before the rename", "after the rename"])
 def test_an_agent_that_dies_keeps_its_last_model_and_resumes_with_what_it_had(make_fleet, moment):
     fleet = make_fleet(1, mbit=8)
     fleet.send(b"previous")
@@ -59,22 +59,15 @@ def test_an_agent_that_dies_keeps_its_last_model_and_resumes_with_what_it_had(ma
     delivery = fleet.coordinator.publish(file)
     assert doomed.wait(60) == 9
     assert fleet.holds("d1", file if moment == "after the rename" else b"previous")
+    sent_before = fleet.metric("treecast_sent_bytes_total")
 
     fleet.start_agent("d1")
 
     fleet.wait_holding(file)
-    assert (
-        until(lambda: (result := delivery.wait(timeout=1)).quorum_met and result).wire_bytes <= SIZE - 20 * 8192
-        or moment != "in a write"
-    )
+    until(lambda: delivery.wait(timeout=1).quorum_met)
+    sent_again = fleet.metric("treecast_sent_bytes_total") - sent_before
+    assert sent_again <= (SIZE - 15 * 8192 if moment == "in a write" else 0)
     until(lambda: not list((fleet.home / "d1/incoming").iterdir()))
-
-
-def damage(path, offset):
-    path.chmod(0o600)
-    with path.open("r+b") as file:
-        file.seek(offset)
-        file.write(b"rot" * 10)
 
 
 def test_a_partial_file_that_rots_is_caught_by_the_whole_file_check(make_fleet):
@@ -95,8 +88,8 @@ def test_a_relay_whose_stored_model_rots_passes_nothing_bad_on_and_heals(make_fl
     fleet.kill("d2")
     until(lambda: not fleet.device("d2").online)
     fleet.coordinator.publish(file := fleet.file(12_000_000)).wait(quorum=1)
-    for offset in range(6_000_000, 6_300_000, 16384):  # In every stripe, and long gone from the relay's memory.
-        damage(fleet.latest("d1").path, offset)
+    # This is in every stripe, and long gone from the relay's memory.
+    damage(fleet.latest("d1").path, *range(6_000_000, 6_300_000, 16384))
     fleet.start_agent("d2")
 
     fleet.wait_holding(file)
@@ -111,7 +104,10 @@ def test_a_damaged_snapshot_fails_the_round_with_its_cause_and_publishing_again_
     damage(fleet.folder / "models" / delivery.sha256, 4 * SIZE - 100)
 
     assert "publish it again" in delivery.wait().missing["d1"]
+    assert "Round 1 is stuck: the coordinator's copy of the file is damaged" in fleet.cli("status").stdout
+    assert [error.device for error in fleet.errors("stored_chunk")] == ["coordinator"]
     fleet.send(file)
+    assert "stuck" not in fleet.cli("status").stdout
 
 
 @pytest.mark.parametrize("trouble", ["quota", "full", "read-only"])
@@ -120,9 +116,7 @@ def test_a_device_that_cannot_store_says_why_is_bypassed_and_recovers(make_fleet
     home = fleet.home / "d1"
     if trouble != "quota":
         shutil.copytree(home, fleet.home / "saved")
-        if subprocess.run(["mount", "-t", "tmpfs", "-o", "size=400k", "tmpfs", home]).returncode:
-            pytest.skip("mounting a small disk needs root")
-        fleet.callback(subprocess.run, ["umount", home])
+        mount_disk(fleet, home, "400k")
         shutil.copytree(fleet.home / "saved", home, dirs_exist_ok=True)
     fleet.start().send(b"previous")
 
@@ -223,6 +217,12 @@ def test_cancel_stops_a_round_and_leaves_the_previous_model(make_fleet):
     assert delivery.wait().missing == dict.fromkeys(fleet.ids, "the round was cancelled")
     until(lambda: not list(fleet.home.glob("d?/incoming/*")))
     fleet.assert_holding(b"previous")
+    assert not (fleet.folder / "models" / delivery.sha256).exists()
+    for _ in ("from serve", "from the registry"):
+        assert "0 behind their target" in fleet.cli("status").stdout
+        fleet.kill("coordinator")
+    fleet.start_coordinator()
+    assert "0 behind their target" in fleet.cli("status").stdout
     fleet.send(b"next")
 
 

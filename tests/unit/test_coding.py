@@ -1,3 +1,4 @@
+import asyncio
 import os
 import random
 import tempfile
@@ -11,7 +12,10 @@ from hypothesis import strategies as st
 from coordinator.planning import alignment
 from tests.weights import training
 from treecast_core.errors import Untrusted
+from treecast_core.protocol.messages import Coding, RoundConfig
 from treecast_core.relay.content import chunks, coding
+from treecast_core.relay.receiving.decoder import Decoder, Failure
+from treecast_core.relay.wire.frames import Chunk
 
 widths = st.sampled_from([1, 2, 4, 8])
 edgy_bytes = st.binary(max_size=200) | st.lists(st.sampled_from([0, 0x7F, 0x80, 0xFF]), max_size=50).map(bytes)
@@ -48,6 +52,33 @@ def test_garbage_is_refused_or_decodes_to_the_right_length(garbage, width):
 def test_a_chunk_never_decodes_to_more_than_its_size():
     with pytest.raises(Untrusted, match="wrong length"):
         coding.decode(zlib.compress(bytes(50_000_000), wbits=-15), 8192, 4)
+
+
+@pytest.mark.parametrize("change", [lambda coded: coded + b"x", lambda coded: coded[:-1]], ids=["longer", "shorter"])
+def test_a_coded_chunk_must_end_where_its_bytes_end(change):
+    with pytest.raises(Untrusted):
+        coding.decode(change(coding.encode(bytes(8192), 4)), 8192, 4)
+
+
+def test_a_coded_chunk_that_is_padded_inside_or_behind_is_the_senders_lie():
+    config = RoundConfig("f", 1, 0, "m", 8192, bytes(32), 8192, bytes(32), bytes(32))
+    decoder, coded = Decoder(config, lambda _, data: data == bytes(8192), lambda _: None), coding.encode(bytes(8192), 4)
+    decoder.allow(how := Coding(4))
+    empty_blocks = b"\0\0\0\xff\xff" * 2000
+    frames = [Chunk(0, 0, how.tag, 0, False, data) for data in (coded, coded + b"x", empty_blocks + coded)]
+
+    assert asyncio.run(decoder.decode(frames)) == [bytes(8192), Failure.BAD_CHUNK, Failure.BAD_CHUNK]
+
+
+def test_the_bytes_of_a_coding_never_change_under_its_id():
+    """If this fails, devices that are in the field cannot decode what we send. Give the new coding a new id."""
+    base = bytes(range(64))
+    planes = bytes([0x80, 0x81] * 8) + bytes([0x82] * 16) + bytes([0x80] * 32) + bytes([0x83] * 256)
+
+    decoded = coding.decode(zlib.compress(planes, wbits=-15), 64, 4, base)
+
+    assert coding.KNOWN_CODINGS == (2,)
+    assert list(decoded[:8]) == [3, 3, 2, 3, 8, 7, 6, 7]
 
 
 @given(st.integers(0, 300), st.integers(1, 8))

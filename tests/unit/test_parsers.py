@@ -23,7 +23,8 @@ MESSAGES = [
     JoinRequest(b"secret", "a", b"request"),
 ]
 FRAMES = [
-    frames.Subscribe(SIGNED, b"\xff"),
+    frames.Subscribe(1, SIGNED, b"\xff", 9),
+    frames.Credit(1, 99),
     frames.Heartbeat(),
     frames.Chunk(1, 2, b"", 9, True, b"data"),
     frames.Decline(1),

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from coordinator.planning.forecast import bound_seconds, forecast
+from coordinator.planning.forecast import forecast
 from coordinator.planning.model import Job, Network, Node, can_link, children_of, same_site
 from coordinator.planning.planner import plan, replan
 from treecast_core.protocol.names import ROOT
@@ -46,6 +46,26 @@ def assert_valid(network, made):
                 assert parent.up > 0 or same_site(parent, child), "a metered device relays over its WAN link"
 
 
+def seconds_for(network, job, made):
+    """Sends the file down the trees, chunk by chunk, with each uplink shared evenly among its edges.
+
+    It shares no code with the planner's own forecast.
+    """
+    uplinks = {ROOT: network.root_up} | {node.id: node.up for node in network.nodes}
+    edges, slowest = Counter(parent for tree in made.trees for parent in tree.values()), 0
+    count = max(1, round(job.size / job.chunk_size / len(made.trees)))
+    piece = job.size / len(made.trees) / count
+    for tree in made.trees:
+        arrivals = {ROOT: [0] * count}
+        for child, parent in tree.items():
+            clock, arrivals[child] = 0, []
+            for ready in arrivals[parent]:
+                clock = max(clock, ready) + piece * edges[parent] / uplinks[parent]
+                arrivals[child].append(clock)
+            slowest = max(slowest, clock)
+    return slowest
+
+
 @given(networks(), jobs)
 def test_striped_trees_span_the_fleet_and_enter_each_site_once(network, job):
     made = plan(network, job)
@@ -69,11 +89,19 @@ def test_no_uplink_is_planned_beyond_its_capacity(network, job):
     assert all(edges * made.unit <= nodes[parent].up * 1.001 for parent, edges in load.items())
 
 
-@given(networks(sites=("",), holds=(False,)), jobs)
-def test_a_plan_is_never_expected_to_be_slower_than_a_star(network, job):
-    star = len(network.nodes) * job.size / network.root_up
+@given(networks(sites=("",), holds=(False,)), st.sampled_from([1e3, 1e5, 3e6]))
+def test_a_plan_is_never_slower_than_a_star(network, size):
+    job = Job(size, 16384)
 
-    assert forecast(network, job, plan(network, job)).seconds <= star * 1.05
+    assert seconds_for(network, job, plan(network, job)) <= 1.01 * len(network.nodes) * size / network.root_up
+
+
+@given(st.lists(st.sampled_from([2, 4, 8, 10, 20]), min_size=8, max_size=30), st.sampled_from([10, 20, 40]))
+def test_a_plan_for_unequal_uplinks_comes_near_the_bound(uplinks, root):
+    network = Network(root * MBIT, [Node(f"d{number}", up * MBIT) for number, up in enumerate(uplinks)])
+    least = JOB.size / min(root, (root + sum(uplinks)) / len(uplinks)) / MBIT
+
+    assert least <= seconds_for(network, JOB, plan(network, JOB)) * 1.001 < 1.35 * least
 
 
 @given(networks(), st.data(), st.sampled_from(["striped", "binary"]))
@@ -104,7 +132,7 @@ def test_equal_links_get_two_trees_and_each_device_relays_in_one():
 
     first, second = (set(tree.values()) - {ROOT} for tree in made.trees)
     assert len(first & second) <= 1  # One device is left with a slot to spare for each.
-    assert forecast(equal(32), JOB, made).seconds < 1.05 * bound_seconds(equal(32), JOB.size)
+    assert seconds_for(equal(32), JOB, made) < 1.05 * JOB.size / (10 * MBIT)
 
 
 def test_a_fat_root_or_a_fleet_behind_nat_gets_a_star():

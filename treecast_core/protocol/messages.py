@@ -1,6 +1,8 @@
 """Every control message, with the limits that decoding enforces.
 
-Messages are MessagePack arrays. A field may be appended with a default; any other change needs a new FORMAT.
+Messages are MessagePack arrays. A field may be appended with a default; any other change needs a new FORMAT. Stored
+keys, tokens and rounds use that format too. PROTOCOL is the version of what travels on links. Each end states its
+own, so that both can tell the user which one needs an upgrade.
 """
 
 from enum import StrEnum
@@ -9,10 +11,12 @@ from typing import Annotated, TypeVar
 import msgspec
 from msgspec import Meta
 
-from treecast_core.errors import Untrusted
+from treecast_core.errors import OtherFormat, Untrusted
 from treecast_core.protocol.names import NAME_PATTERN, is_file_name
 
 FORMAT = 1
+PROTOCOL = 2
+BYTE_PLANES = 2  # The id of the coding in relay/content/coding.py. Any change to its bytes needs a new id.
 MAX_MESSAGE_BYTES = 256 << 10
 MAX_FILE_BYTES = 32 << 30
 MIN_CHUNK_BYTES = 8 << 10
@@ -37,6 +41,7 @@ Nonce = Annotated[bytes, Meta(max_length=16)]
 Count = Annotated[int, Meta(ge=0, le=1 << 53)]
 Port = Annotated[int, Meta(ge=1, le=65535)]
 Width = Annotated[int, Meta(ge=0, le=8)]
+CodingId = Annotated[int, Meta(ge=0, le=255)]
 Address = tuple[Text, Port]
 Addresses = Annotated[tuple[Address, ...], Meta(max_length=MAX_ADDRESSES)]
 
@@ -93,11 +98,12 @@ class Coding(Message, frozen=True):
     base: Annotated[bytes, Meta(max_length=32)] = b""
     # From each file offset on, how far away the matching bytes of the base are.
     shifts: Annotated[tuple[tuple[Count, int], ...], Meta(max_length=MAX_SHIFTS)] = ()
+    id: CodingId = BYTE_PLANES
 
     @property
     def tag(self) -> bytes:
         """Names the coding in a chunk frame. Raw chunks have the empty tag."""
-        return bytes([self.width]) + self.base[:7]
+        return bytes([self.id, self.width]) + self.base[:7]
 
 
 class Place(Message, frozen=True):
@@ -131,6 +137,7 @@ class Bulletin(Message, frozen=True):
     epoch: Nonce  # New on each of the coordinator's connections. Devices answer it with their status.
     hosts: Annotated[tuple[Text, ...], Meta(max_length=MAX_ADDRESSES)]
     revoked: Annotated[tuple[Digest, ...], Meta(max_length=MAX_REVOKED)]
+    protocol: Count = 1
 
 
 class KeyMessage(Message, frozen=True):
@@ -176,6 +183,13 @@ class Status(Message, frozen=True):
     flows: Annotated[tuple[Flow, ...], Meta(max_length=MAX_FLOWS)] = ()
     answers: bool = False  # It is the first status since a roll call.
     proof: Assignment | None = None  # Its target, for a coordinator that has lost track of rounds.
+    protocol: Count = 1
+    version: Annotated[str, Meta(max_length=32)] = ""
+    codings: Annotated[tuple[CodingId, ...], Meta(max_length=16)] = ()  # Those that it can decode.
+    revision: Count = 0  # Of its place in `round`.
+    peak_rate: Count = 0  # The fastest that it has sent, in bytes a second.
+    warning: Text = ""  # A trouble that does not keep it from getting models.
+    key_digest: Nonce = b""  # Of the last key message that it accepted, so that a dropped one is sent again.
 
 
 class Kind(StrEnum):
@@ -216,7 +230,7 @@ def decode(data: bytes, kind: type[T], limit: int = MAX_MESSAGE_BYTES) -> T:
     if len(data) > limit:
         raise Untrusted(f"a message of {len(data)} bytes is over the limit of {limit}")
     if data[:1] != bytes([FORMAT]):
-        raise Untrusted(f"the message is not in format {FORMAT}; is one end newer than the other?")
+        raise OtherFormat(f"the message is not in format {FORMAT}; is one end newer than the other?")
     try:
         return msgspec.msgpack.decode(data[1:], type=kind)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:

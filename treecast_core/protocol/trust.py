@@ -62,6 +62,10 @@ def open_assignment(key: bytes, assignment: Assignment) -> Target:
     return Target(assignment, config, place)
 
 
+def key_digest(key_message: bytes) -> bytes:
+    return sha256(key_message).digest()[:4]
+
+
 @dataclass
 class Trust:
     """What one host has pinned. Keys, rounds and revisions only move forward."""
@@ -74,6 +78,7 @@ class Trust:
     revision: int = 0
     config_sha256: bytes = b""
     revoked: dict[bytes, None] = field(default_factory=dict)  # A set that keeps its order.
+    key_digest: bytes = b""
 
     def accept_keys(self, payload: bytes) -> Bulletin:
         message = decode(payload, KeyMessage)
@@ -89,6 +94,7 @@ class Trust:
         self.key, self.generation = key, self.generation + len(steps)
         # A union, so that replaying an old bulletin takes back no revocation.
         self.revoked = dict.fromkeys([*self.revoked, *bulletin.revoked][-2 * MAX_REVOKED :])
+        self.key_digest = key_digest(payload)
         return bulletin
 
     def accept_assignment(self, payload: bytes) -> Target:
@@ -103,9 +109,12 @@ class Trust:
         self.round, self.revision, self.config_sha256 = config.round, place.revision, place.config_sha256
         return target
 
+    def is_revoked(self, certificate: bytes) -> bool:
+        return certificate in self.revoked
+
     def check_ticket(self, ticket: Signed, certificate: bytes) -> Place:
         """The place that lets the holder of `certificate` fetch a round."""
         place = decode(verified(self.key, Label.PLACE, ticket), Place)
-        if place.certificate != certificate or certificate in self.revoked or place.cancelled:
+        if place.certificate != certificate or self.is_revoked(certificate) or place.cancelled:
             raise Untrusted("the place is not this peer's, or is no longer valid")
         return place

@@ -1,4 +1,4 @@
-"""Runs a service: logs, signals, background tasks and systemd's notifications."""
+"""Runs a service: logs, signals and systemd's notifications."""
 
 import asyncio
 import logging
@@ -36,7 +36,13 @@ def run(service: Callable[[], Job]) -> None:
             await task
         log.info("Stopped")
 
-    asyncio.run(main())
+    try:
+        asyncio.run(main())
+    except ExceptionGroup as group:  # Task groups wrap an error, and those that we expect need no traceback.
+        first: Exception = group
+        while isinstance(first, ExceptionGroup):
+            first = first.exceptions[0]
+        raise first from first.__cause__
 
 
 def return_free_memory() -> None:
@@ -81,33 +87,6 @@ def _feed_watchdog() -> None:
 def now() -> float:
     """The loop's monotonic clock, which a simulation can replace."""
     return asyncio.get_running_loop().time()
-
-
-class Tasks:
-    """Background tasks that end with their owner. One that crashes takes the service down, to be restarted."""
-
-    def __init__(self) -> None:
-        self._running: dict[asyncio.Task[None], None] = {}
-        self._crash: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-
-    def spawn(self, job: Job) -> asyncio.Task[None]:
-        task = asyncio.create_task(job)
-        self._running[task] = None
-        task.add_done_callback(self._reap)
-        return task
-
-    def _reap(self, task: asyncio.Task[None]) -> None:
-        del self._running[task]
-        if not task.cancelled() and (error := task.exception()) and not self._crash.done():
-            self._crash.set_exception(error)
-
-    async def supervise(self) -> None:
-        try:
-            await self._crash
-        finally:
-            for task in self._running:
-                task.cancel()
-            await asyncio.gather(*self._running, return_exceptions=True)
 
 
 async def wait_for(event: asyncio.Event, seconds: float | None) -> bool:

@@ -10,12 +10,12 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from treecast_core.errors import UsageError, reason
-from treecast_core.protocol.messages import FORMAT
+from treecast_core.protocol.messages import PROTOCOL
 from treecast_core.protocol.names import BROKER_TLS_NAME
 from treecast_core.system.settings import BrokerSettings
 from treecast_core.system.sockets import tune
 
-RELAY_PROTOCOL = f"treecast/{FORMAT}"
+RELAY_PROTOCOL = f"treecast/{PROTOCOL}"
 NOT_READY = (ssl.SSLWantReadError, ssl.SSLWantWriteError)
 
 T = TypeVar("T")
@@ -88,7 +88,6 @@ class Credentials:
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER if server else ssl.PROTOCOL_TLS_CLIENT)
         context.check_hostname = False  # Links compare the certificate's id instead.
         context.verify_mode = ssl.CERT_REQUIRED
-        context.set_alpn_protocols([RELAY_PROTOCOL])
         if server:
             context.num_tickets = 0
         return self._loaded(context, self.authority)

@@ -4,11 +4,10 @@ import math
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from hashlib import file_digest, sha256
+from hashlib import sha256
 from pathlib import Path
 from typing import BinaryIO
 
-from treecast_core.errors import is_shortage
 from treecast_core.protocol.messages import MAX_CHUNK_BYTES, MIN_CHUNK_BYTES
 
 HASH_BYTES = 32
@@ -44,18 +43,6 @@ def digest(source: BinaryIO, chunk_size: int, copy: Callable[[bytes], object] | 
 def digest_file(path: Path, chunk_size: int) -> Digests:
     with path.open("rb") as source:
         return digest(source, chunk_size)
-
-
-def file_sha256(path: Path) -> bytes:
-    with path.open("rb") as file:
-        return file_digest(file, "sha256").digest()
-
-
-def is_damaged(path: Path, expected: bytes) -> bool:
-    try:
-        return file_sha256(path) != expected
-    except OSError as error:
-        return not is_shortage(error)
 
 
 def hash_at(hashes: bytes, index: int) -> bytes:

@@ -14,8 +14,9 @@ from collections import Counter
 from functools import lru_cache
 
 from treecast_core.errors import Untrusted
-from treecast_core.protocol.messages import Coding
+from treecast_core.protocol.messages import BYTE_PLANES, Coding
 
+KNOWN_CODINGS = (BYTE_PLANES,)
 RAW_DEFLATE = -15
 UNCHANGED = 0x80
 TABLE_BYTES = 256
@@ -29,6 +30,7 @@ def encode(chunk: bytes, width: int, base: bytes | None = None) -> bytes:
     planes = [chunk[plane::width] for plane in range(width)]
     if base and width > 1 and _drifts(planes[0]):
         sizes = _sizes(base, width)
+        # For each size of weight, the commonest step. The commonest pairs come last, and so win.
         seen = Counter(zip(sizes[::3], planes[0][::3], strict=True))
         usual = dict(pair for pair, _ in reversed(seen.most_common()))
         table = bytes(usual.get(size, UNCHANGED) for size in range(TABLE_BYTES))
@@ -37,13 +39,17 @@ def encode(chunk: bytes, width: int, base: bytes | None = None) -> bytes:
 
 
 def decode(coded: bytes, length: int, width: int, base: bytes | None = None) -> bytes:
+    """Raises Untrusted for bytes that no encoder makes, whatever its base."""
     longest = length + (TABLE_BYTES if base and width > 1 else 0)
+    inflater = zlib.decompressobj(RAW_DEFLATE)
     try:
-        planes = zlib.decompressobj(RAW_DEFLATE).decompress(coded, longest + 1)
+        planes = inflater.decompress(coded, longest + 1)
     except zlib.error as error:
         raise Untrusted(f"the chunk does not decode: {error}") from None
     if len(planes) not in (length, longest):
         raise Untrusted("the chunk decodes to the wrong length")
+    if not inflater.eof or inflater.unused_data:  # Relays forward what they got, so a stowaway would travel on.
+        raise Untrusted("the chunk does not end where it has been decoded")
     chunk, start = bytearray(length), 0
     for plane in range(width):
         end = start + len(range(plane, length, width))

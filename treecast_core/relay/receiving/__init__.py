@@ -1,1 +1,1 @@
-"""A child's side: `download` takes chunks from a `feed` for each of its `parents`, through the `decoder`."""
+"""A child's side. `subscriptions` and `patience` decide, `download` acts, and `decoder` works on another thread."""

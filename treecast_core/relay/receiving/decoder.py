@@ -1,59 +1,59 @@
 """Turns coded chunks back into the file's bytes, and keeps track of which codings work on this device."""
 
-import os
+import asyncio
+from collections.abc import Callable, Sequence
+from enum import Enum, auto
+from pathlib import Path
 
 from treecast_core.errors import Untrusted
 from treecast_core.protocol.messages import Coding, RoundConfig
 from treecast_core.relay.content import coding
-from treecast_core.relay.host import Host
+from treecast_core.relay.content.chunk_file import FindBase
 from treecast_core.relay.wire.frames import Chunk
 
-READ_AHEAD_BYTES = 2 << 20
+
+class Failure(Enum):
+    BAD_CHUNK = auto()  # No honest sender makes these bytes.
+    BAD_CODING = auto()  # A damaged base, at either end, would explain it.
 
 
 class Decoder:
-    def __init__(self, host: Host, config: RoundConfig) -> None:
+    def __init__(self, config: RoundConfig, is_genuine: Callable[[int, bytes], bool], find_base: FindBase) -> None:
         self.refused: set[bytes] = set()
-        self._host, self._config = host, config
+        self._config, self._is_genuine, self._find_base = config, is_genuine, find_base
         self._codings: dict[bytes, Coding] = {}
-        self._bases: dict[bytes, int] = {}
 
     def allow(self, offered: Coding) -> None:
         self._codings[offered.tag] = offered
-        if offered.base and not self._open_base(offered.base):
+        if offered.id not in coding.KNOWN_CODINGS or (offered.base and not self._find_base(offered.base)):
             self.refused.add(offered.tag)
 
-    def _open_base(self, sha256: bytes) -> bool:
-        if sha256 not in self._bases and (path := self._host.base_path(sha256)):
-            try:
-                self._bases[sha256] = os.open(path, os.O_RDONLY)
-            except OSError:
-                self._host.doubt_base(sha256)
-        return sha256 in self._bases
+    def refuse(self, tag: bytes) -> Coding:
+        self.refused.add(tag)
+        return self._codings[tag]
 
-    def decode(self, frame: Chunk) -> bytes | None:
-        if not frame.coding:
-            return frame.data
-        if not (used := self._codings.get(frame.coding)):
-            return None
+    async def decode(self, frames: Sequence[Chunk]) -> list[bytes | Failure]:
+        """Each chunk's verified bytes. Reading the base and decoding happen on another thread."""
+        bases = {how.base: self._find_base(how.base) for how in self._codings.values() if how.base}
+        return await asyncio.to_thread(lambda: [self._decode(frame, bases) for frame in frames])
+
+    def _decode(self, frame: Chunk, bases: dict[bytes, Path | None]) -> bytes | Failure:
         offset, length = frame.index * self._config.chunk_size, self._config.chunk_length(frame.index)
+        how = self._codings.get(frame.coding)
+        if not how or len(frame.data) >= length:  # A chunk that coding does not shrink travels raw.
+            return Failure.BAD_CHUNK
         try:
             base = None
-            if used.base:
-                # The kernel reads ahead, so that this read finds its bytes in memory and the loop does not wait.
-                os.posix_fadvise(self._bases[used.base], offset, READ_AHEAD_BYTES, os.POSIX_FADV_WILLNEED)
-                base = coding.read_base(self._bases[used.base], used, offset, length)
-            return coding.decode(frame.data, length, used.width, base)
-        except (Untrusted, OSError):
-            return None
-
-    def give_up(self, tag: bytes) -> bool:
-        """A chunk with this tag did not verify. Returns whether an allowed coding may be why."""
-        if used := self._codings.get(tag):
-            self.refused.add(tag)
-            self._host.doubt_base(used.base)
-        return used is not None
-
-    def close(self) -> None:
-        for fd in self._bases.values():
-            os.close(fd)
+            if how.base:
+                if not (path := bases.get(how.base)):
+                    return Failure.BAD_CODING
+                with path.open("rb", buffering=0) as file:
+                    base = coding.read_base(file.fileno(), how, offset, length)
+            data = coding.decode(frame.data, length, how.width, base)
+        except Untrusted:
+            return Failure.BAD_CHUNK
+        except OSError:
+            return Failure.BAD_CODING
+        if self._is_genuine(frame.index, data):
+            return data
+        return Failure.BAD_CODING if how.base else Failure.BAD_CHUNK

@@ -1,242 +1,247 @@
-"""One round: subscribes to parents, checks every chunk, and leaves parents that fail."""
+"""One round's way in: carries out what `subscriptions` decides, and checks every chunk that comes of it."""
 
-from typing import TYPE_CHECKING
+import asyncio
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 
 from treecast_core.errors import Untrusted
-from treecast_core.protocol.messages import Flow, Kind
+from treecast_core.protocol.messages import Addresses, Flow, Kind, Peer
 from treecast_core.protocol.names import ROOT
 from treecast_core.protocol.trust import Target
-from treecast_core.relay.content import chunks
-from treecast_core.relay.content.share import Piece, Share
-from treecast_core.relay.host import ReceivingHost
-from treecast_core.relay.receiving.decoder import Decoder
-from treecast_core.relay.receiving.feed import Feed
-from treecast_core.relay.receiving.parents import Parents
-from treecast_core.relay.receiving.patience import Verdict, Watch, Way
-from treecast_core.relay.wire.frames import MAX_DATA_FRAME, Chunk, Hashes, Subscribe
+from treecast_core.relay.content.chunk_file import ChunkFile, CodedChunk, FindBase
+from treecast_core.relay.events import BaseSuspected, Fault, RelayEvent
+from treecast_core.relay.links import LinkPool
+from treecast_core.relay.receiving.decoder import Decoder, Failure
+from treecast_core.relay.receiving.subscriptions import Action, Ask, Dial, Leave, Subscriptions
+from treecast_core.relay.wire import frames
+from treecast_core.relay.wire.credit import ReceiveWindow
 from treecast_core.relay.wire.link import Link
-from treecast_core.system.daemon import now
+from treecast_core.system.daemon import now, wait_for
 
-if TYPE_CHECKING:
-    from treecast_core.relay.node import Relay
+WINDOW_BYTES = 8 << 20  # For all stripes together. It fills 500 Mbit/s at a round trip of 100 ms.
+DECODE_BATCH_BYTES = 512 << 10
 
-PARENT_DIAL_SECONDS = 1.0  # How long a parent gets to dial us before we dial it.
+
+@dataclass(frozen=True)
+class Surroundings:
+    """What all of a relay's downloads share."""
+
+    links: LinkPool
+    stream_ids: Iterator[int]
+    find_base: FindBase
+    forward_chunk: Callable[[ChunkFile, int, CodedChunk], None]
+    forward_hashes: Callable[[], None]
+    emit: Callable[[RelayEvent], None]
+
+
+@dataclass(eq=False)
+class _Stream:
+    id: int
+    link: Link
+    window: ReceiveWindow
+    is_open: bool = True
 
 
 class Download:
-    def __init__(self, relay: "Relay", host: ReceivingHost, share: Share, target: Target, found: bytes | None) -> None:
-        """`found` holds the hashes of what an earlier run left on disk."""
+    def __init__(self, around: Surroundings, file: ChunkFile, target: Target, root: Callable[[], Addresses]) -> None:
         self.wire_bytes = 0
-        self._relay, self._host, self._share, self._found = relay, host, share, found
-        self._parents, self._decoder = Parents(), Decoder(host, share.config)
-        self._feeds: dict[str, Feed] = {}
-        self._best_rate = 0
-        self._paused = False
-        self.follow(target)
+        self._links, self._stream_ids, self._emit = around.links, around.stream_ids, around.emit
+        self._forward_chunk, self._forward_hashes = around.forward_chunk, around.forward_hashes
+        self._file, self._target, self._root_addresses = file, target, root
+        self._subscriptions = Subscriptions(file, self._links, target.place)
+        self._decoder = Decoder(file.config, file.is_genuine, around.find_base)
+        self._open: dict[str, _Stream] = {}  # By parent.
+        self._former: dict[str, _Stream] = {}  # What was already on its way when we left a parent is still of use.
+        self._undecoded: deque[tuple[_Stream, frames.Chunk]] = deque()
+        self._may_decode = asyncio.Event()
 
-    # Asking
+    async def run(self) -> None:
+        """Returns when every chunk is verified and written. Raises OSError if the disk fails."""
+        self.follow(self._target)
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                decoding = tasks.create_task(self._decode_forever())
+                await self._file.write_until_whole(self._on_written)
+                decoding.cancel()
+        except* OSError as errors:
+            raise errors.exceptions[0] from None
 
     def follow(self, target: Target) -> None:
         self._target = target
-        self._parents.follow(target.place.routes)
         for offered in target.place.codings:
             self._decoder.allow(offered)
-        self.subscribe()
+        self._apply(self._subscriptions.follow(target.place, now()))
+
+    def ask_again(self) -> None:
+        """Some chunks that our parents have sent are missing after all."""
+        self._apply(self._subscriptions.subscribe(now(), again=True))
 
     def close(self) -> None:
-        self.set_paused(False)
-        for feed in self._feeds.values():
-            feed.leave()
-        self._decoder.close()
+        self._apply([Leave(peer) for peer in self._open])
 
-    def subscribe(self, *, again: bool = False) -> None:
-        """Asks each stripe's present parent for what we lack of it."""
-        place, before, self._feeds = self._target.place, self._feeds, {}
-        for stripe, route in enumerate(place.routes):
-            peer = self._parents.of(stripe)
-            if peer.id not in self._feeds:
-                will_dial_us = place.reachable and peer.id == route.parents[0].id
-                fresh = Feed(peer, Watch(now(), now()), now() + will_dial_us * PARENT_DIAL_SECONDS)
-                feed = self._feeds[peer.id] = before.pop(peer.id, fresh)
-                if again or not self._expects(feed):
-                    feed.watch.excuse(now())
-                feed.peer, feed.wanted, feed.depth = peer, 0, 0
-            feed = self._feeds[peer.id]
-            feed.wanted |= chunks.stripe(stripe, len(place.routes), self._share.config.chunks)
-            feed.depth = max(feed.depth, route.depth)
-        for feed in before.values():
-            feed.leave()
-        for feed in self._feeds.values():
-            if feed.link:
-                self._ask(feed, feed.link, again=again)
-            else:
-                self._connect(feed)
+    # Acting
 
-    def _expects(self, feed: Feed) -> bool:
-        return bool(feed.wanted & self._share.missing)
+    def _apply(self, actions: Iterable[Action]) -> None:
+        for action in actions:
+            match action:
+                case Ask():
+                    self._ask(action)
+                case Leave():
+                    self._leave(action)
+                case Dial(peer):
+                    self._links.dial(Peer(ROOT, self._root_addresses()) if peer.id == ROOT else peer)
+                case Fault():
+                    self._emit(action)
 
-    def _connect(self, feed: Feed) -> None:
-        if not self._expects(feed) or self._parents.is_resting(feed.peer.id, now()):
-            return
-        if link := self._relay.link_to(feed.peer.id):
+    def _ask(self, ask: Ask) -> None:
+        if not (stream := self._open.get(ask.peer)):
+            if not (link := self._links.get(ask.peer)):
+                return
             link.meter.restart()
-            self._ask(feed, link, again=True)
-        elif now() >= feed.dial_at:
-            self._relay.dial(feed.peer.id, self._host.root_addresses() if feed.peer.id == ROOT else feed.peer.addresses)
+            link.reader.limit = frames.MAX_DATA_FRAME
+            stream = self._open[ask.peer] = _Stream(next(self._stream_ids), link, ReceiveWindow(0))
+        file, place = self._file, self._target.place
+        stream.link.meter.expect(now())
+        stream.window.size = WINDOW_BYTES * max(1, ask.chunks.bit_count()) // file.config.chunks
+        stream.window.grant()
+        wanted = ask.chunks & file.wanted
+        request = frames.Subscribe(
+            stream.id,
+            self._target.assignment.place,
+            wanted.to_bytes((wanted.bit_length() + 7) // 8, "little"),
+            stream.window.granted,
+            hashes=file.hashes is None,
+            again=ask.again,
+            refused=tuple(offered.tag for offered in place.codings if offered.tag in self._decoder.refused),
+        )
+        stream.link.send(request)
 
-    def _ask(self, feed: Feed, link: Link, *, again: bool) -> None:
-        feed.link, link.reader.limit = link, MAX_DATA_FRAME
-        link.set_reading(not self._paused)
-        link.meter.expect(now())
-        wanted = 0 if self._found is not None else feed.wanted & self._share.missing
-        bitmap = wanted.to_bytes((wanted.bit_length() + 7) // 8, "little")
-        refused = tuple(offered.tag for offered in self._target.place.codings if offered.tag in self._decoder.refused)
-        link.send(Subscribe(self._target.assignment.place, bitmap, self._share.hashes is None, again, refused))
+    def _leave(self, leave: Leave) -> None:
+        if stream := self._open.pop(leave.peer, None):
+            stream.is_open = False
+            self._former[leave.peer] = stream
+            stream.link.send(frames.Unsubscribe(stream.id))
+            if leave.close_link:
+                stream.link.close()
 
-    def _move_on(self, peer: str, kind: Kind | None, chunk: int | None = None, detail: str = "") -> None:
-        """Gives up on a parent, for the next fallback of each of its stripes."""
-        if kind:
-            self._host.report(kind, chunk, peer, detail)
-        self._parents.give_up(peer, now(), lied=kind in (Kind.BAD_CHUNK, Kind.BAD_FRAME))
-        if feed := self._feeds.pop(peer, None):
-            feed.leave()
-            self.subscribe()
-
-    # What comes back
+    # What the links tell us
 
     def on_open(self, link: Link) -> None:
-        feed = self._feeds.get(link.peer)
-        # A link that has never answered may be left over from before the parent rebooted.
-        if feed and not feed.answered:
-            if feed.link:
-                feed.leave()
-            feed.link = None
-            feed.watch.last_heard = now()
-            self._connect(feed)
+        self._apply(self._subscriptions.on_linked(link.peer, now()))
 
     def on_close(self, link: Link, offence: str) -> None:
-        feed = self._feeds.get(link.peer)
-        if not feed or feed.link is not link:
-            return
-        feed.link, feed.dial_at = None, now()
-        if offence:
-            self._move_on(link.peer, Kind.BAD_FRAME, detail=offence)
-        elif feed.answered and self._expects(feed):
-            self._move_on(link.peer, Kind.PARENT_LOST, detail="it closed the link")
-        else:
-            feed.answered = False
+        if (stream := self._open.get(link.peer)) and stream.link is link:
+            self._apply(self._subscriptions.on_link_closed(link.peer, offence, now()))
 
     def on_dial_failed(self, peer: str, why: str) -> None:
-        feed = self._feeds.get(peer)
-        if feed and not feed.link and self._expects(feed):
-            self._move_on(peer, Kind.PARENT_UNREACHABLE, detail=why)
+        self._apply(self._subscriptions.on_dial_failed(peer, why, now()))
 
-    def on_decline(self, link: Link, round_number: int) -> None:
-        if round_number == self._share.config.round and self._feed_on(link):
-            self._move_on(link.peer, None)
-
-    def _feed_on(self, link: Link) -> Feed | None:
-        feed = self._feeds.get(link.peer)
-        if feed and feed.link is link:
-            feed.answered = True
-            return feed
-        return None
-
-    def on_hashes(self, link: Link, frame: Hashes) -> None:
-        share = self._share
-        if frame.round != share.config.round or not (feed := self._feed_on(link)) or share.hashes is not None:
+    def on_frame(self, link: Link, frame: frames.Chunk | frames.Hashes | frames.Decline) -> None:
+        known = (table.get(link.peer) for table in (self._open, self._former))
+        if not (stream := next((each for each in known if each and each.id == frame.stream), None)):
             return
-        self.wire_bytes += len(frame.hashes)
-        if not share.accept_hashes(frame.hashes):
-            self._move_on(link.peer, Kind.BAD_CHUNK, detail="its hash list is not the signed one")
-            return
-        feed.watch.excuse(now())
-        if self._found is not None:
-            share.keep_matching(self._found)
-            self._found = None
-            self.subscribe()
-        self._relay.upload.review()
+        if stream.is_open:
+            self._subscriptions.on_answer(link.peer)
+        match frame:
+            case frames.Chunk():
+                self._on_chunk(stream, frame)
+            case frames.Hashes() if stream.is_open and self._file.hashes is None:
+                self._on_hashes(link.peer, frame.hashes)
+            case frames.Decline() if stream.is_open:
+                self._apply(self._subscriptions.give_up(link.peer, now()))
 
-    def on_chunk(self, link: Link, frame: Chunk) -> None:
-        share, index = self._share, frame.index
-        if frame.round != share.config.round or share.hashes is None or link.peer in self._parents.liars:
+    def _on_hashes(self, peer: str, hashes: bytes) -> None:
+        self.wire_bytes += len(hashes)
+        wanted = self._file.wanted
+        if not self._file.accept_hashes(hashes):
+            self._apply(self._subscriptions.give_up(peer, now(), Kind.BAD_CHUNK, "its hash list is not the signed one"))
             return
-        feed = self._feed_on(link)
+        self._subscriptions.forgive_delay(now())
+        if self._file.wanted != wanted:  # Now we know which of the chunks on disk are good.
+            self._apply(self._subscriptions.subscribe(now()))
+        self._forward_hashes()
+
+    def _on_chunk(self, stream: _Stream, frame: frames.Chunk) -> None:
+        if frame.index >= self._file.config.chunks:
+            raise Untrusted(f"chunk {frame.index} is past the end of the file")
+        if not stream.window.receive(frame.cost):
+            if stream.is_open:
+                raise Untrusted("it sent more than its credit")
+            return
         self.wire_bytes += len(frame.data)
-        if index >= share.config.chunks:
-            raise Untrusted(f"chunk {index} is past the end of the file")
-        if share.have >> index & 1 or frame.coding in self._decoder.refused or (share.congested and not feed):
-            return
-        data = self._decoder.decode(frame)
-        if data is not None and share.is_genuine(index, data):
-            share.add(index, data)
-            self._relay.upload.offer(share, index, Piece(frame.coding, frame.data))
-            if feed:
-                feed.watch.progress(len(data), self._expected_rate, now())
-            if share.congested:
-                self.set_paused(True)
-        elif not feed:
-            return
-        elif self._decoder.give_up(frame.coding):  # A damaged base, here or there, is nobody's lie.
-            self._host.report(Kind.BAD_CODING, index, detail=f"a coded chunk from {link.peer} did not verify")
-            self.subscribe(again=True)
+        if not self._is_of_use(stream, frame):
+            self._consume(stream, frame)
+        elif frame.coding:
+            self._undecoded.append((stream, frame))
+            self._may_decode.set()
         else:
-            self._move_on(link.peer, Kind.BAD_CHUNK, index, "it does not match its signed hash")
+            is_genuine = self._file.is_genuine(frame.index, frame.data)
+            self._on_checked(stream, frame, frame.data if is_genuine else Failure.BAD_CHUNK)
 
-    def set_paused(self, paused: bool) -> None:
-        """Stops reading while the disk is behind, so that TCP slows our parents and memory stays flat."""
-        if paused != self._paused:
-            self._paused = paused
-            for feed in self._feeds.values():
-                feed.watch.last_heard = now()
-                if feed.link:
-                    feed.link.meter.expect(now())
-                    feed.link.set_reading(not paused)
+    def _is_of_use(self, stream: _Stream, frame: frames.Chunk) -> bool:
+        file = self._file
+        if file.hashes is None or file.has(frame.index) or frame.coding in self._decoder.refused:
+            return False
+        return stream.is_open or not (file.is_congested or stream.link.peer in self._subscriptions.liars)
+
+    async def _decode_forever(self) -> None:
+        most = max(1, DECODE_BATCH_BYTES // self._file.config.chunk_size)
+        while True:
+            while self._file.is_congested or not self._undecoded:
+                await wait_for(self._may_decode, None)
+            batch = [self._undecoded.popleft() for _ in range(min(most, len(self._undecoded)))]
+            results = await self._decoder.decode([frame for _, frame in batch])
+            for (stream, frame), result in zip(batch, results, strict=True):
+                self._on_checked(stream, frame, result)
+
+    def _on_checked(self, stream: _Stream, frame: frames.Chunk, result: bytes | Failure) -> None:
+        peer, index = stream.link.peer, frame.index
+        if isinstance(result, bytes):
+            if not self._file.has(index):
+                self._file.add(index, result)
+                self._forward_chunk(self._file, index, CodedChunk(frame.coding, frame.data))
+                if stream.is_open:
+                    self._subscriptions.on_verified(peer, len(result), now())
+        elif stream.is_open and result is Failure.BAD_CHUNK:
+            detail = "it does not match its signed hash"
+            self._apply(self._subscriptions.give_up(peer, now(), Kind.BAD_CHUNK, detail, index))
+        elif stream.is_open and frame.coding not in self._decoder.refused:
+            self._emit(BaseSuspected(self._decoder.refuse(frame.coding).base))
+            detail = f"a coded chunk from {peer} did not verify"
+            self._emit(Fault(self._file.config.round, Kind.BAD_CODING, detail, chunk=index))
+            self.ask_again()
+        self._consume(stream, frame)
+
+    # Credit
+
+    def _consume(self, stream: _Stream, frame: frames.Chunk) -> None:
+        stream.window.consume(frame.cost)
+        self._grant(stream)
+
+    def _grant(self, stream: _Stream) -> None:
+        """While the disk is behind, parents get no new credit, and so our memory stays flat."""
+        if stream.is_open and not self._file.is_congested and stream.window.grant():
+            stream.link.send(frames.Credit(stream.id, stream.window.granted))
+
+    def _on_written(self) -> None:
+        self._may_decode.set()
+        for stream in self._open.values():
+            self._grant(stream)
 
     # Judging the parents
 
-    def tick(self, *, we_were_late: bool) -> bool:
-        """Returns whether anything is still expected of them."""
-        for feed in list(self._feeds.values()):
-            if self._feeds.get(feed.peer.id) is not feed or not self._expects(feed):
-                continue
-            if we_were_late or self._paused:
-                feed.watch.excuse(now())
-            self._judge(feed)
-        return bool(self._share.missing)
+    def tick(self, *, we_were_late: bool) -> None:
+        for peer, stream in self._open.items():
+            link = stream.link
+            self._subscriptions.on_measured(peer, link.last_heard, link.meter.recent_rate, link.round_trip)
+        if we_were_late or self._file.is_congested or self._undecoded:
+            self._subscriptions.forgive_delay(now())
+        self._apply(self._subscriptions.tick(now()))
 
     def overdue_after(self) -> dict[Link, float]:
-        return {feed.link: self._way(feed).overdue for feed in self._waiting() if feed.link}
+        overdue = self._subscriptions.overdue_after()
+        return {stream.link: overdue[peer] for peer, stream in self._open.items() if peer in overdue}
 
-    def unlinked(self) -> list[Flow]:
-        """Parents that cannot even finish a handshake have sent us nothing, which also says something."""
-        return [
-            Flow(feed.peer.id, 0, int(waited * 1e6), limited=True)
-            for feed in self._waiting()
-            if not feed.link
-            and (waited := now() - feed.watch.last_heard) > PARENT_DIAL_SECONDS + self._way(feed).overdue
-        ]
-
-    def _waiting(self) -> list[Feed]:
-        return [feed for feed in self._feeds.values() if self._expects(feed) and not self._paused]
-
-    @property
-    def _expected_rate(self) -> int:
-        return self._target.place.rate or self._best_rate
-
-    def _way(self, feed: Feed) -> Way:
-        return feed.way(self._expected_rate, self._share.config.chunk_size)
-
-    def _judge(self, feed: Feed) -> None:
-        if link := feed.link:
-            feed.watch.last_heard = max(feed.watch.last_heard, link.last_heard)
-            self._best_rate = max(self._best_rate, link.meter.recent_rate)
-        verdict = feed.watch.judge(self._way(feed), now())
-        if verdict is Verdict.SILENT:
-            self._move_on(feed.peer.id, Kind.PARENT_LOST if link else Kind.PARENT_UNREACHABLE, detail="it is silent")
-            if link:
-                link.close()
-        elif verdict is Verdict.STALLED:
-            self._move_on(feed.peer.id, Kind.PARENT_STALLED, detail="it is alive but sends too little")
-        elif not link:
-            self._connect(feed)
+    def unlinked_flows(self) -> list[Flow]:
+        return self._subscriptions.unlinked_flows(now())

@@ -12,7 +12,7 @@ TRICKLE_RATE = 2_000
 TRICKLE_SHARE = 1 / 8
 LOSS_RECOVERY_BYTES = 200_000
 ROUND_TRIPS = 8
-ROOT_LENIENCY = 3  # It is the last fallback, and the busiest sender.
+ROOT_LENIENCY = 3  # The root is the last fallback, and the busiest sender.
 
 
 class Verdict(Enum):
@@ -22,8 +22,8 @@ class Verdict(Enum):
 
 
 @dataclass(frozen=True)
-class Way:
-    """What a child knows of the way from its parent."""
+class PathEstimate:
+    """What a child knows of the path from its parent."""
 
     rate: float
     round_trip: float
@@ -59,20 +59,20 @@ class Way:
 
 
 @dataclass
-class Watch:
+class Timers:
     last_heard: float
     paid_until: float  # Each verified chunk pays for some waiting. Heartbeats pay for none.
 
     def progress(self, size: int, expected_rate: float, now: float) -> None:
         self.paid_until = min(now, self.paid_until + size / max(TRICKLE_RATE, expected_rate * TRICKLE_SHARE))
 
-    def excuse(self, now: float) -> None:
-        """The delay was ours: we were frozen, or our disk was behind."""
+    def reset(self, now: float) -> None:
+        """The wait so far was not the parent's fault."""
         self.last_heard = self.paid_until = now
 
-    def judge(self, way: Way, now: float) -> Verdict:
-        if now - self.last_heard > way.silence:
+    def judge(self, path: PathEstimate, now: float) -> Verdict:
+        if now - self.last_heard > path.silence:
             return Verdict.SILENT
-        if now - self.paid_until > way.starvation:
+        if now - self.paid_until > path.starvation:
             return Verdict.STALLED
         return Verdict.KEEP

@@ -1,1 +1,1 @@
-"""A parent's side: `upload` admits a child to an `outlet`, `loader` fills it, and `turns` empties it."""
+"""A parent's side. `streams` and `scheduler` decide, `upload` acts, and `loader` reads from the disk."""

@@ -1,74 +1,103 @@
-"""Brings the chunks that outlets are about to send from the disk into the cache."""
+"""Keeps the chunks that streams are about to send in memory, so that siblings share one read and one coding."""
 
 import asyncio
-from collections.abc import Callable, Sized
+from collections import OrderedDict
+from collections.abc import Callable, Container
 from itertools import islice
 
 from treecast_core.errors import is_shortage
-from treecast_core.relay.content.share import Piece
-from treecast_core.relay.host import Host
-from treecast_core.relay.sending.cache import PieceCache
-from treecast_core.relay.sending.outlet import Outlet
+from treecast_core.relay.content.chunk_file import ChunkFile, CodedChunk, FindBase
+from treecast_core.relay.events import ChunkDamaged
+from treecast_core.relay.sending.streams import SendStream
+from treecast_core.relay.wire.frames import CHUNK_OVERHEAD_BYTES
+from treecast_core.system.daemon import wait_for
 
 LOOK_AHEAD = 3
+FIRST_LOAD_CHUNKS = 4  # Loads start small, so that the first chunk does not wait long.
 MAX_LOAD_BYTES = 1 << 20
 RETRY_SECONDS = 0.2
 
+Key = tuple[int, int, bytes]  # The round, the chunk, and the tag of the coding that was asked for.
+
+
+class ChunkCache:
+    """The oldest chunk goes first."""
+
+    def __init__(self, capacity: int) -> None:
+        self.capacity = capacity
+        self._chunks: OrderedDict[Key, CodedChunk] = OrderedDict()
+        self._size = 0
+
+    def get(self, key: Key) -> CodedChunk | None:
+        return self._chunks.get(key)
+
+    def put(self, key: Key, chunk: CodedChunk) -> None:
+        if key not in self._chunks:
+            self._chunks[key] = chunk
+            self._size += len(chunk.data) + CHUNK_OVERHEAD_BYTES
+        while self._size > self.capacity:
+            self._remove(next(iter(self._chunks)))
+
+    def keep_only(self, rounds: Container[int]) -> None:
+        for key in [key for key in self._chunks if key[0] not in rounds]:
+            self._remove(key)
+
+    def _remove(self, key: Key) -> None:
+        self._size -= len(self._chunks.pop(key).data) + CHUNK_OVERHEAD_BYTES
+
 
 class Loader:
-    def __init__(self, host: Host, cache: PieceCache, outlets: Sized, review: Callable[[], None]) -> None:
-        """`review` decides the subscriptions again, when a chunk or a base turns out to be gone."""
-        self._host, self._cache, self._outlets, self._review = host, cache, outlets, review
-        self._queue: dict[Outlet, None] = {}
-        self._wanted = asyncio.Event()
+    def __init__(self, cache: ChunkCache, find_base: FindBase, count_readers: Callable[[], int]) -> None:
+        self._cache, self._find_base, self._count_readers = cache, find_base, count_readers
+        self._waiting: dict[SendStream, None] = {}
+        self._has_work = asyncio.Event()
 
-    def next_piece(self, outlet: Outlet) -> Piece | None:
-        """The outlet's next chunk, if it is in the cache. Orders a load if the cache is about to run out."""
-        if not outlet.share:
-            return None
-        upcoming = [self._cache.get(outlet.key(index)) for index in islice(outlet.ready, LOOK_AHEAD)]
+    def first_ready(self, stream: SendStream) -> CodedChunk | None:
+        """The stream's next chunk, if it is in the cache. Orders a load if the cache is about to run out."""
+        upcoming = [self._cache.get(key) for key in _keys(stream, LOOK_AHEAD)]
         if not all(upcoming):
-            self._queue[outlet] = None
-            self._wanted.set()
+            self._waiting[stream] = None
+            self._has_work.set()
         return upcoming[0] if upcoming else None
 
-    async def run(self, on_loaded: Callable[[list[Outlet]], None]) -> None:
-        """One load at a time: a sibling that wants the same chunks then finds them in the cache."""
+    async def run(self, on_loaded: Callable[[SendStream, list[ChunkDamaged]], None]) -> None:
+        """One load runs at a time, so a sibling that wants the same chunks then finds them in the cache."""
         while True:
-            await self._wanted.wait()
-            self._wanted.clear()
-            while self._queue:
-                await self._load(outlet := next(iter(self._queue)))
-                del self._queue[outlet]
-                on_loaded([outlet])
+            await wait_for(self._has_work, None)
+            while self._waiting:
+                stream = next(iter(self._waiting))
+                damage = await self._load(stream, stream.file) if stream.file else []
+                del self._waiting[stream]
+                on_loaded(stream, damage)
 
-    async def _load(self, outlet: Outlet) -> None:
-        if not (share := outlet.share):
-            return
-        room = min(MAX_LOAD_BYTES, self._cache.capacity // (4 * len(self._outlets))) // share.config.chunk_size
-        count = outlet.load_chunks = max(1, min(2 * outlet.load_chunks, room))  # The first chunk should not wait long.
-        upcoming = islice(outlet.ready, count + LOOK_AHEAD - 1)
-        keys = [key for key in map(outlet.key, upcoming) if not self._cache.get(key)]
-        coding = outlet.coding
-        base = self._host.base_path(coding.base) if coding and coding.base else None
+    async def _load(self, stream: SendStream, file: ChunkFile) -> list[ChunkDamaged]:
+        room = min(MAX_LOAD_BYTES, self._cache.capacity // (4 * max(1, self._count_readers())))
+        count = max(1, min(FIRST_LOAD_CHUNKS + stream.sent.bit_count(), room // file.config.chunk_size))
+        coding = stream.coding
+        base = self._find_base(coding.base) if coding and coding.base else None
         if coding and coding.base and not base:
-            self._review()
-            return
+            stream.coding = coding = None
+        keys = [key for key in _keys(stream, count + LOOK_AHEAD - 1) if not self._cache.get(key)]
+        indexes = [index for _, index, _ in keys]
         try:
-            pieces = await share.load([index for _, index, _ in keys], coding, base) if keys else []
+            loaded = await file.load(indexes, coding, base) if keys else []
         except OSError as error:
             if is_shortage(error):
                 await asyncio.sleep(RETRY_SECONDS)
             elif base:
-                outlet.coding = None  # The base may be what is unreadable; if not, the next load fails too.
+                stream.coding = None  # The base may be what is unreadable. If it is not, the next load fails too.
             else:
-                self._host.on_rot(share, keys[0][1], error)
-                self._review()
-            return
-        for key, piece in zip(keys, pieces, strict=True):
-            if piece:
-                self._cache.put(key, piece)
-            else:
-                self._host.on_rot(share, key[1], None)
-        if not all(pieces):
-            self._review()
+                return [ChunkDamaged(file.config.round, indexes[0], error)]
+            return []
+        for key, chunk in zip(keys, loaded, strict=True):
+            if chunk:
+                self._cache.put(key, chunk)
+        return [ChunkDamaged(file.config.round, index) for index, ok in zip(indexes, loaded, strict=True) if not ok]
+
+
+def _keys(stream: SendStream, count: int) -> list[Key]:
+    """Of the stream's next chunks."""
+    if not stream.file:
+        return []
+    tag = stream.coding.tag if stream.coding else b""
+    return [(stream.file.config.round, index, tag) for index in islice(stream.ready, count)]

@@ -1,120 +1,209 @@
-"""Decides which child gets what, and offers each newly verified chunk to those that wait for it."""
+"""A host's way out: admits children's streams, and sends what the scheduler picks."""
+
+import asyncio
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 
 from treecast_core.errors import Untrusted
-from treecast_core.protocol.messages import Coding, Place
-from treecast_core.relay.content.share import Piece, Share
-from treecast_core.relay.host import Absent, Host
-from treecast_core.relay.sending.cache import PieceCache
-from treecast_core.relay.sending.loader import Loader
-from treecast_core.relay.sending.outlet import Outlet
-from treecast_core.relay.sending.turns import Turns
-from treecast_core.relay.wire.frames import HEARTBEAT_SECONDS, Decline, Heartbeat, Subscribe
+from treecast_core.protocol.messages import Coding, Place, Signed
+from treecast_core.relay.content.chunk_file import ChunkFile, CodedChunk, FindBase, Unavailable
+from treecast_core.relay.content.coding import KNOWN_CODINGS
+from treecast_core.relay.events import BaseSuspected, ChunkDamaged, RelayEvent
+from treecast_core.relay.sending.loader import ChunkCache, Loader
+from treecast_core.relay.sending.scheduler import Scheduler
+from treecast_core.relay.sending.streams import SendQueue, SendStream
+from treecast_core.relay.wire import frames
 from treecast_core.relay.wire.link import Link
 from treecast_core.system.daemon import now
 
 
+@dataclass(frozen=True)
+class Offer:
+    """A file that this host serves, and on what terms."""
+
+    file: ChunkFile
+    config_sha256: bytes
+    only_site: str | None = None  # A metered device serves nobody outside its site.
+    may_encode: bool = True
+
+    def admits(self, place: Place) -> bool:
+        is_within_reach = self.only_site is None or (place.site != "" and place.site == self.only_site)
+        return place.config_sha256 == self.config_sha256 and is_within_reach
+
+
+FindOffer = Callable[[int], Offer | Unavailable]
+
+
 class Upload:
-    def __init__(self, host: Host, cache_bytes: int, limit: int) -> None:
-        self._host = host
-        self._outlets: dict[Link, Outlet] = {}
-        self._cache = PieceCache(cache_bytes)
-        self._loader = Loader(host, self._cache, self._outlets, self.review)
-        self._turns = Turns(self._loader.next_piece, limit)
+    def __init__(
+        self,
+        check_ticket: Callable[[Signed, bytes], Place],
+        find_offer: FindOffer,
+        find_base: FindBase,
+        emit: Callable[[RelayEvent], None],
+        cache_bytes: int,
+        limit: int,
+    ) -> None:
+        self._check_ticket, self._find_offer, self._find_base, self._emit = check_ticket, find_offer, find_base, emit
+        self._queues: dict[Link, SendQueue] = {}
+        self._link_of: dict[SendQueue, Link] = {}
+        self._queue_of: dict[SendStream, SendQueue] = {}
+        self._cache = ChunkCache(cache_bytes)
+        self._loader = Loader(self._cache, find_base, lambda: len(self._queue_of))
+        self._scheduler = Scheduler(self._loader.first_ready, limit)
+        self._timer: asyncio.TimerHandle | None = None
 
     async def run(self) -> None:
-        await self._loader.run(self._turns.wake)
+        await self._loader.run(self._on_loaded)
 
     @property
     def sent_bytes(self) -> int:
-        return self._turns.sent_bytes
+        return self._scheduler.sent_bytes
+
+    @property
+    def peak_rate(self) -> int:
+        return self._scheduler.peak_rate
 
     @property
     def receivers(self) -> int:
-        return len(self._outlets)
-
-    def subscribe(self, link: Link, request: Subscribe) -> None:
-        outlet = self._outlets.setdefault(link, Outlet(link))
-        outlet.request = request
-        if request.again:
-            outlet.start_afresh()
-        self._admit(outlet)
+        return len(self._queues)
 
     def serves(self, link: Link) -> bool:
-        return link in self._outlets
+        return link in self._queues
 
-    def drop(self, link: Link) -> None:
-        if outlet := self._outlets.pop(link, None):
-            outlet.request = outlet.share = outlet.padding_left = None
+    # Streams
+
+    def on_frame(self, link: Link, frame: frames.Subscribe | frames.Credit | frames.Unsubscribe) -> None:
+        queue = self._queue_for(link)
+        stream = queue.streams.get(frame.stream)
+        match frame:
+            case frames.Subscribe():
+                if not stream:
+                    if len(queue.streams) >= frames.MAX_STREAMS:
+                        raise Untrusted(f"it opened more than {frames.MAX_STREAMS} streams")
+                    stream = queue.streams[frame.stream] = SendStream(frame)
+                    self._queue_of[stream] = queue
+                stream.update(frame)
+                self._admit(stream)
+            case frames.Credit() if stream:
+                stream.grant(frame.credit)
+            case frames.Unsubscribe() if stream:
+                self._end(stream)
+                queue.end_probe()
+        self._send([queue])
+
+    def _queue_for(self, link: Link) -> SendQueue:
+        if not (queue := self._queues.get(link)):
+            queue = self._queues[link] = SendQueue()
+            self._link_of[queue] = link
+            self._scheduler.add(queue, now())
+        return queue
+
+    def _end(self, stream: SendStream) -> None:
+        stream.suspend()
+        del self._queue_of.pop(stream).streams[stream.request.stream]
+
+    def on_close(self, link: Link) -> None:
+        if queue := self._queues.get(link):
+            self._remove(queue)
+
+    def _remove(self, queue: SendQueue) -> None:
+        for stream in list(queue.streams.values()):
+            self._end(stream)
+        self._scheduler.remove(queue)
+        del self._queues[self._link_of.pop(queue)]
 
     def review(self) -> None:
-        """Decides every subscription again, after a change of round, key or revocations."""
-        for outlet in list(self._outlets.values()):
-            self._admit(outlet)
-        self._cache.keep_only({each.share.config.round for each in self._outlets.values() if each.share and each.owed})
+        """Decides on every stream again, after a change of round, key or revocations."""
+        for stream in list(self._queue_of):
+            self._admit(stream)
+        self._cache.keep_only({stream.file.config.round for stream in self._queue_of if stream.file and stream.owed})
+        self._send()
 
-    def _admit(self, outlet: Outlet) -> None:
-        if not (request := outlet.request):
-            return
-        before, outlet.share = outlet.share, None
+    def _admit(self, stream: SendStream) -> None:
+        queue = self._queue_of[stream]
+        link = self._link_of[queue]
+        stream.suspend()
         try:
-            place = self._host.trust.check_ticket(request.ticket, outlet.link.certificate)
+            place = self._check_ticket(stream.request.ticket, link.certificate)
         except Untrusted:
-            return  # It gets nothing. It may be honest, though, and ahead of us in a key rotation.
-        share = self._host.share_for(place.round)
-        if share is Absent.NOT_YET:
-            return
-        if not isinstance(share, Share) or not _may_serve(share, place):
-            self.drop(outlet.link)
-            outlet.link.send(Decline(place.round))
-            return
-        if share is not before:
-            outlet.start_afresh()
-        outlet.serve(share, place, self._choose_coding(share, place, request))
-        self._turns.wake([outlet])
+            return  # It gets nothing, but it may be honest, and ahead of us in a key rotation.
+        offer = self._find_offer(place.round)
+        if isinstance(offer, Offer) and offer.admits(place):
+            stream.serve(offer.file, place, self._choose_coding(place, stream.request) if offer.may_encode else None)
+            link.pace(queue.pacing_rate)
+            self._scheduler.add(queue, now())
+        elif offer is not Unavailable.NOT_YET:
+            self._end(stream)
+            link.send(frames.Decline(stream.request.stream))
 
-    def _choose_coding(self, share: Share, place: Place, request: Subscribe) -> Coding | None:
-        for coding in place.codings if share.may_encode else ():
+    def _choose_coding(self, place: Place, request: frames.Subscribe) -> Coding | None:
+        for coding in place.codings:
             if coding.tag in request.refused:
-                self._host.doubt_base(coding.base)
-            elif not coding.base or self._host.base_path(coding.base):
+                self._emit(BaseSuspected(coding.base))
+            elif coding.id in KNOWN_CODINGS and (not coding.base or self._find_base(coding.base)):
                 return coding
         return None
 
-    def offer(self, share: Share, index: int, piece: Piece) -> None:
-        """A chunk has just been verified."""
-        self._cache.put((share.config.round, index, piece.tag), piece)
-        waiting = [outlet for outlet in self._outlets.values() if outlet.share is share and outlet.owed >> index & 1]
-        for outlet in waiting:
-            outlet.ready.append(index)
-        self._turns.wake(waiting)
+    # Sending
+
+    def forward(self, file: ChunkFile, index: int, chunk: CodedChunk) -> None:
+        """Passes on a chunk that has just been verified."""
+        self._cache.put((file.config.round, index, chunk.tag), chunk)
+        self._send([queue for stream, queue in self._queue_of.items() if stream.on_verified(file, index)])
+
+    def _on_loaded(self, stream: SendStream, damage: list[ChunkDamaged]) -> None:
+        for event in damage:
+            self._emit(event)
+        if damage:
+            self.review()
+        elif queue := self._queue_of.get(stream):
+            self._send([queue])
+
+    def on_drained(self, link: Link) -> None:
+        if queue := self._queues.get(link):
+            queue.is_blocked = False
+            self._send([queue])
+
+    def _send(self, woken: Iterable[SendQueue] = ()) -> None:
+        for queue in woken:
+            self._scheduler.wake(queue)
+        while turn := self._scheduler.next_frame(now()):
+            queue, data = turn
+            link = self._link_of[queue]
+            link.write(data)
+            queue.is_blocked = link.blocked
+        resume_at = self._scheduler.resume_at + 1e-6  # A timer may fire a tick of the clock early.
+        if resume_at < (self._timer.when() if self._timer else math.inf):
+            if self._timer:
+                self._timer.cancel()
+            self._timer = asyncio.get_running_loop().call_at(resume_at, self._on_timer)
+
+    def _on_timer(self) -> None:
+        self._timer = None
+        self._send()
 
     def probe(self, links: list[Link]) -> None:
         """Fills these links for a moment, so that their far ends see what our uplink can do."""
-        outlets = [self._outlets.setdefault(link, Outlet(link)) for link in links]
-        for outlet in outlets:
-            outlet.start_probe()
-        self._turns.wake(outlets)
+        for link in links:
+            link.pace(None)
+            self._queue_for(link).start_probe(link.round_trip, now())
+        self._send(self._queues[link] for link in links)
 
     def end_probe(self) -> None:
-        for outlet in self._outlets.values():
-            outlet.padding_until = 0
-
-    def on_drained(self, link: Link) -> None:
-        if outlet := self._outlets.get(link):
-            self._turns.wake([outlet])
+        for queue in self._queues.values():
+            queue.end_probe()
 
     def tick(self) -> bool:
         """Sends heartbeats. Returns whether any child is waiting."""
-        waiting = [outlet.link for outlet in self._outlets.values() if outlet.is_waited_on]
+        for queue in [queue for queue in self._link_of if queue.is_empty]:
+            self._remove(queue)
+        waiting = [self._link_of[queue] for stream, queue in self._queue_of.items() if stream.is_waited_on]
         for link in waiting:
-            if not link.blocked and now() - link.last_sent >= HEARTBEAT_SECONDS:
-                link.send(Heartbeat())
+            if not link.blocked and now() - link.last_sent >= frames.HEARTBEAT_SECONDS:
+                link.send(frames.Heartbeat())
         return bool(waiting)
 
-    def forget_pieces(self) -> None:
+    def clear_cache(self) -> None:
         self._cache.keep_only(())
-
-
-def _may_serve(share: Share, place: Place) -> bool:
-    within_reach = share.lan_only is None or (place.site != "" and place.site == share.lan_only)
-    return place.config_sha256 == share.config_sha256 and within_reach

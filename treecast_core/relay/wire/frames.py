@@ -1,4 +1,8 @@
-"""What travels on a link: a four-byte length, then one frame. Bytes in, frames out; no sockets here."""
+"""What travels on a link: a four-byte length, then one frame. Bytes in, frames out; no sockets here.
+
+A link carries any number of streams in each direction. The end that wants chunks opens one, and chooses its id. It
+also gives the stream credit, so that a receiver that cannot keep up stops that stream and not the link.
+"""
 
 from collections.abc import Iterator
 from typing import Annotated
@@ -12,26 +16,37 @@ from treecast_core.protocol.messages import MAX_CHUNK_BYTES, MAX_CHUNKS, Count, 
 HEARTBEAT_SECONDS = 0.5
 MAX_CONTROL_FRAME = 64 << 10
 MAX_DATA_FRAME = MAX_CHUNK_BYTES + 64  # Allowed only from a peer that we asked for chunks.
+MAX_STREAMS = 256  # In each direction of a link.
+CHUNK_OVERHEAD_BYTES = 256  # What Python spends on a chunk, which matters for those that code to almost nothing.
 
 
 class Subscribe(Message, frozen=True, tag=1):
-    """Send me these chunks as you verify them. It replaces the link's earlier subscription."""
+    """Send me these chunks as you verify them. It opens the stream, or replaces what was asked on it."""
 
+    stream: Count
     ticket: Signed
     wanted: Annotated[bytes, Meta(max_length=MAX_CHUNKS // 8)]
+    credit: Count
     hashes: bool = False
     again: bool = False  # Even those that you have already sent.
     refused: Annotated[tuple[Nonce, ...], Meta(max_length=8)] = ()  # Tags of codings that did not work.
 
 
+class Credit(Message, frozen=True, tag=10):
+    """Send chunks while the cost of all that you have sent on the stream is below this."""
+
+    stream: Count
+    credit: Count
+
+
 class Unsubscribe(Message, frozen=True, tag=2):
-    pass
+    stream: Count
 
 
 class Decline(Message, frozen=True, tag=3):
     """Ask someone else."""
 
-    round: Count
+    stream: Count
 
 
 class Heartbeat(Message, frozen=True, tag=4):
@@ -39,17 +54,21 @@ class Heartbeat(Message, frozen=True, tag=4):
 
 
 class Hashes(Message, frozen=True, tag=5):
-    round: Count
+    stream: Count
     hashes: bytes
 
 
 class Chunk(Message, frozen=True, tag=6):
-    round: Count
+    stream: Count
     index: Count
     coding: Nonce
     sent_ms: Count  # By the sender's own clock.
     backlog: bool  # It had to wait for the link, so its arrival time shows the path's capacity.
     data: bytes
+
+    @property
+    def cost(self) -> int:
+        return len(self.data) + CHUNK_OVERHEAD_BYTES
 
 
 class Padding(Message, frozen=True, tag=7):
@@ -61,7 +80,7 @@ class Padding(Message, frozen=True, tag=7):
 
 
 class Checkup(Message, frozen=True, tag=8):
-    """Asks the root how it sees this device. The link is good for nothing else."""
+    """Asks the root how it sees this device. This frame and its answer are the same in every protocol version."""
 
 
 class Diagnosis(Message, frozen=True, tag=9):
@@ -69,7 +88,7 @@ class Diagnosis(Message, frozen=True, tag=9):
     text: str
 
 
-Frame = Subscribe | Unsubscribe | Decline | Heartbeat | Hashes | Chunk | Padding | Checkup | Diagnosis
+Frame = Subscribe | Credit | Unsubscribe | Decline | Heartbeat | Hashes | Chunk | Padding | Checkup | Diagnosis
 
 _decoder: msgspec.msgpack.Decoder[Frame] = msgspec.msgpack.Decoder(Frame)
 

@@ -28,6 +28,7 @@ class Link(ABC):
         self.last_heard = self.last_sent = now()
         self.reader = FrameReader()
         self.meter = Meter(round_trip)
+        self.is_compatible = True  # A peer that speaks another protocol version may only ask for a checkup.
         self.closed = False
 
     @property
@@ -37,9 +38,6 @@ class Link(ABC):
 
     @abstractmethod
     def write(self, data: bytes) -> None: ...
-
-    @abstractmethod
-    def set_reading(self, reading: bool) -> None: ...
 
     @abstractmethod
     def pace(self, rate: float | None) -> None:

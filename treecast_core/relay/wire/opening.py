@@ -14,7 +14,6 @@ from treecast_core.system import sockets
 from treecast_core.system.routes import least_round_trip
 from treecast_core.system.tls import RELAY_PROTOCOL, Credentials, shake_hands, when_ready
 
-ECHO_PROTOCOL = f"{RELAY_PROTOCOL}+echo"  # The same frames, after an echo. A peer need not offer it.
 ECHO_BYTES = 1500  # More than fits in one Ethernet packet.
 STALL_SECONDS = 1.0
 STALL_ROUND_TRIPS = 6
@@ -29,7 +28,7 @@ class Opener:
     def __init__(self, credentials: Credentials) -> None:
         self._server, self._client = credentials.relay_context(server=True), credentials.relay_context(server=False)
         for context in (self._server, self._client):
-            context.set_alpn_protocols([ECHO_PROTOCOL, RELAY_PROTOCOL])
+            context.set_alpn_protocols([RELAY_PROTOCOL])
 
     async def accept(self, plain: socket.socket) -> ssl.SSLSocket:
         return await self._open(plain, None)
@@ -71,10 +70,10 @@ class Opener:
     async def _open(self, plain: socket.socket, expected: str | None) -> ssl.SSLSocket:
         sock = await shake_hands(self._client if expected else self._server, plain, server_side=not expected)
         try:
-            protocol, name = sock.selected_alpn_protocol(), peer_name(sock)
-            if protocol not in (ECHO_PROTOCOL, RELAY_PROTOCOL) or expected not in (None, name):
+            is_compatible, name = sock.selected_alpn_protocol() == RELAY_PROTOCOL, peer_name(sock)
+            if expected and not (is_compatible and name == expected):
                 raise ConnectionError(f"{name} answered, and is not {expected} speaking {RELAY_PROTOCOL}")
-            if protocol == ECHO_PROTOCOL:
+            if is_compatible:
                 for step in (_send_echo, _read_echo) if expected else (_read_echo, _send_echo):
                     await step(sock)
         except BaseException:

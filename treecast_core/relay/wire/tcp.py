@@ -12,13 +12,12 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from treecast_core.protocol.messages import Addresses
-from treecast_core.relay.wire.frames import Heartbeat
 from treecast_core.relay.wire.link import Link, LinkEvents
 from treecast_core.relay.wire.opening import Opener, peer_name
 from treecast_core.system import sockets
-from treecast_core.system.daemon import Tasks, now
+from treecast_core.system.daemon import now
 from treecast_core.system.routes import Route, least_round_trip
-from treecast_core.system.tls import NOT_READY, Credentials, fingerprint
+from treecast_core.system.tls import NOT_READY, RELAY_PROTOCOL, Credentials, fingerprint
 
 HANDSHAKE_SECONDS = 10
 UNSENT_BYTES = 16 << 10  # The kernel may hold this much that it has not sent; the rest waits with us.
@@ -31,31 +30,22 @@ TLS_RECORD_BYTES = 16 << 10
 
 
 class TlsLink(Link):
-    def __init__(
-        self, events: LinkEvents, sock: ssl.SSLSocket, forget: Callable[[Link], None], *, dialled: bool
-    ) -> None:
+    def __init__(self, events: LinkEvents, sock: ssl.SSLSocket, *, dialled: bool) -> None:
         certificate = fingerprint(sock.getpeercert(binary_form=True) or b"")
         super().__init__(events, peer_name(sock), certificate, least_round_trip(sock), dialled=dialled)
         remote = sock.getpeername()
         self.remote = (str(sockets.parse_ip(remote[0])), remote[1])
         self._socket, self._fd, self._loop = sock, sock.fileno(), asyncio.get_running_loop()
         self._unsent: deque[bytes] = deque()
-        self._forget = forget
         sockets.tune(sock, socket.IPPROTO_TCP, TCP_NOTSENT_LOWAT, UNSENT_BYTES)
         self._route = Route(sock, remote)
         self._route.watch(lambda _fault: self.close())
+        self.is_compatible = sock.selected_alpn_protocol() == RELAY_PROTOCOL
+        self._loop.add_reader(self._fd, self._read)
 
     @property
     def blocked(self) -> bool:
         return bool(self._unsent)
-
-    def set_reading(self, reading: bool) -> None:
-        if self.closed:
-            return
-        if reading:
-            self._loop.add_reader(self._fd, self._read)
-        else:
-            self._loop.remove_reader(self._fd)
 
     def pace(self, rate: float | None) -> None:
         if not self.closed:
@@ -104,7 +94,6 @@ class TlsLink(Link):
             self.events.on_drained(self)
 
     def _release(self) -> None:
-        self._forget(self)
         self._route.unwatch()
         self._loop.remove_reader(self._fd)
         self._loop.remove_writer(self._fd)
@@ -117,17 +106,15 @@ class TlsTransport:
     ) -> None:
         self.port: int = listener.getsockname()[1]
         self._opener = Opener(credentials)
-        self._links: dict[str, list[Link]] = {}
         self._listener, self._max_handshakes = listener, max_handshakes
         self._is_local = is_local  # Whether the whole fleet is on this machine, so that loopback may be dialled.
 
     async def serve(self, events: LinkEvents) -> None:
-        tasks = Tasks()
-        tasks.spawn(self._accept_all(events, tasks))
         with self._listener:
-            await tasks.supervise()
+            async with asyncio.TaskGroup() as tasks:
+                await self._accept_all(events, tasks)
 
-    async def _accept_all(self, events: LinkEvents, tasks: Tasks) -> None:
+    async def _accept_all(self, events: LinkEvents, tasks: asyncio.TaskGroup) -> None:
         shaking: dict[asyncio.Task[None], None] = {}
         while True:
             sock = await sockets.accept(self._listener)
@@ -135,7 +122,7 @@ class TlsTransport:
                 oldest = next(iter(shaking))
                 oldest.cancel()
                 del shaking[oldest]
-            task = tasks.spawn(self._accept(events, sock))
+            task = tasks.create_task(self._accept(events, sock))
             shaking[task] = None
             task.add_done_callback(lambda done: shaking.pop(done, None))
             await asyncio.sleep(0)
@@ -152,19 +139,9 @@ class TlsTransport:
 
     def _start_link(self, events: LinkEvents, sock: ssl.SSLSocket, *, dialled: bool) -> Link:
         try:
-            link = TlsLink(events, sock, self._forget, dialled=dialled)
+            link = TlsLink(events, sock, dialled=dialled)
         except OSError:  # The peer has already gone.
             sock.close()
             raise
-        for older in self._links.setdefault(link.peer, []):
-            if older.remote[0] != link.remote[0] and not older.blocked:
-                older.send(Heartbeat())  # If the peer has left that address, this goes unanswered and ends the link.
-        self._links[link.peer].append(link)
-        link.set_reading(True)
         events.on_open(link)
         return link
-
-    def _forget(self, link: Link) -> None:
-        self._links[link.peer].remove(link)
-        if not self._links[link.peer]:
-            del self._links[link.peer]

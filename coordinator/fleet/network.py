@@ -1,34 +1,33 @@
-"""Draws the planner's picture of the fleet, from measured rates and from who has accused whom."""
+"""The network as the planner should see it, from measured rates and from who has accused whom."""
 
 import math
 import statistics
-from collections import Counter
 from collections.abc import Iterable
 
+from coordinator.fleet.blame import MAX_COMPLAINTS, Blame
 from coordinator.fleet.device import Device
 from coordinator.fleet.fleet import Fleet
 from coordinator.fleet.links import GUESSED_LAN_UP, GUESSED_UP
-from coordinator.planning.model import Network, Node, same_site
-from coordinator.planning.rates import Gauge, classes
-from treecast_core.protocol.messages import Kind
+from coordinator.planning.model import Network, Node
+from coordinator.planning.rates import UplinkEstimate, classes
 
 ENOUGH_ACCUSERS = 2
-MAX_COMPLAINTS = 6  # Nobody suits such a device, or it is slandering: the root will do for it.
 
 
-def picture(fleet: Fleet, members: Iterable[Device], round_number: int, sha256: bytes, now: float) -> Network:
+def build_network(fleet: Fleet, members: Iterable[Device], round_number: int, sha256: bytes, now: float) -> Network:
     """Of those members that are present."""
     present = [device for device in members if device.is_present(now)]
-    rates, blame = _Rates(fleet, present), _Blame(fleet, present, round_number, now)
+    rates, blame = _Rates(fleet, present), Blame(fleet, present, round_number, now)
 
     def node(device: Device) -> Node:
-        facts, name, limit = device.facts, device.id, device.facts.upload_limit or math.inf
+        facts, name = device.facts, device.id
+        limit = facts.upload_limit or math.inf
         is_fit = blame.failures[name] < ENOUGH_ACCUSERS and now < device.report_due
         up = rates.of(facts.up, rates.usual) if facts.up.rate else facts.upload_limit or rates.usual
         return Node(
             name,
             up=min(up, limit) if is_fit and not device.enrolment.metered else 0,
-            down=facts.down.rate or fleet.totals.typical_down.rate or math.inf,
+            down=facts.down.rate or fleet.record.typical_down.rate or math.inf,
             lan_up=min(rates.of(facts.lan_up, GUESSED_LAN_UP), limit) if is_fit else 0,
             limit=limit,
             reachable=bool(facts.reachable) and blame.failed_dials[name] < ENOUGH_ACCUSERS,
@@ -49,36 +48,17 @@ class _Rates:
         measured = [rate for device in present if (rate := device.facts.up.rate)]
         guess = statistics.median_low(measured) if measured else min(GUESSED_UP, fleet.known_root_up or math.inf)
         root = fleet.known_root_up or guess
-        gauges = [gauge for device in present for gauge in (device.facts.up, device.facts.lan_up)]
-        rates = [root, *(rate for gauge in gauges if (rate := gauge.cautious_rate))]
+        estimates = [estimate for device in present for estimate in (device.facts.up, device.facts.lan_up)]
+        rates = [root, *(rate for estimate in estimates if (rate := estimate.cautious_rate))]
         self._firm, self._rough = classes(rates), classes(rates, rough=True)
         self.usual = self._rough.get(guess, guess)
-        is_rough = fleet.totals.root_up.is_rough and not fleet.root_limit
+        is_rough = fleet.record.root_up.is_rough and not fleet.root_limit
         self.root = min((self._rough if is_rough else self._firm)[root], fleet.root_limit or math.inf)
 
-    def of(self, gauge: Gauge, usual: float) -> float:
-        if not (rate := gauge.cautious_rate):
+    def of(self, estimate: UplinkEstimate, usual: float) -> float:
+        if not (rate := estimate.cautious_rate):
             return usual
-        if not gauge.is_rough:
+        if not estimate.is_rough:
             return self._firm[rate]
         # It takes firm evidence to be given more children than the others.
         return max(min(self._rough[rate], usual), self._rough[rate] / 2)
-
-
-class _Blame:
-    def __init__(self, fleet: Fleet, present: list[Device], round_number: int, now: float) -> None:
-        charges = [
-            (accused, fleet.devices[accuser], accusation.kind is Kind.PARENT_UNREACHABLE)
-            for accused in present
-            if accused.accusers
-            for accuser, accusation in accused.accusations(round_number, now).items()
-        ]
-        self.edges = {(accused.id, accuser.id) for accused, accuser, _ in charges}
-        self.complaints = Counter(accuser.id for _, accuser, _ in charges)
-        # One that cannot dial its neighbours is not on their LAN after all.
-        self.cut_off = Counter(accuser.id for accused, accuser, dial in charges if dial and same_site(accuser, accused))
-        credible = [
-            (accused.id, dial) for accused, accuser, dial in charges if self.complaints[accuser.id] < MAX_COMPLAINTS
-        ]
-        self.failed_dials = Counter(name for name, dial in credible if dial)
-        self.failures = Counter(name for name, dial in credible if not dial)

@@ -1,0 +1,126 @@
+"""Keeps the plans of rounds good, and sends the places that change. Nothing is sent before it is committed."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+
+from coordinator.fleet.fleet import Fleet
+from coordinator.fleet.network import build_network
+from coordinator.planning import planner
+from coordinator.planning.model import Network, Plan
+from coordinator.rounds.places import Placer, RootAbility, must_send
+from coordinator.rounds.round import Replan, Round
+from coordinator.rounds.rounds import Rounds
+from coordinator.rounds.snapshots import Snapshots
+from coordinator.service.announcer import Announcer
+from coordinator.service.checkpointer import Checkpointer
+from coordinator.service.keyring import Keyring
+from treecast_core.errors import TreecastError
+from treecast_core.protocol.messages import Assignment, Place, encode
+from treecast_core.protocol.names import ROOT
+from treecast_core.protocol.trust import Label
+from treecast_core.relay.node import Relay
+from treecast_core.system.daemon import now, wait_for
+
+log = logging.getLogger(__name__)
+
+PROBE_REPORTS_SECONDS = 1.4
+PROBE_ROUND_TRIPS = 8
+PLACES_PER_TURN = 200
+BATCH_SECONDS = 0.02  # Bad news comes in batches.
+REST_SECONDS = 0.1
+PLANNED_DEVICES_PER_SECOND = 2000  # Planning must leave time to hear what comes of it.
+RETRY_SECONDS = 1
+
+
+class Steering:
+    def __init__(
+        self,
+        fleet: Fleet,
+        rounds: Rounds,
+        snapshots: Snapshots,
+        keyring: Keyring,
+        checkpointer: Checkpointer,
+        announcer: Announcer,
+        root: Relay,
+        coder_speed: int,
+    ) -> None:
+        self.lock = asyncio.Lock()  # Held while a round starts, or its members or its plan change.
+        self._fleet, self._rounds, self._snapshots = fleet, rounds, snapshots
+        self._keyring, self._checkpointer, self._announcer = keyring, checkpointer, announcer
+        self._root, self._coder_speed = root, coder_speed
+
+    async def run(self, replan_wanted: asyncio.Event, on_replanned_for_rates: Callable[[Round], None]) -> None:
+        while True:
+            await wait_for(replan_wanted, None)
+            await asyncio.sleep(BATCH_SECONDS)
+            planned = 0
+            for live in self._rounds.loaded():
+                if replan := live.take_replan(now()):
+                    planned += len(live.members)
+                    if await self._try_replan(live, replan) and replan.is_for_rates:
+                        on_replanned_for_rates(live)
+                elif live.wants_replan:
+                    replan_wanted.set()
+            await asyncio.sleep(REST_SECONDS + planned / PLANNED_DEVICES_PER_SECOND)
+
+    async def _try_replan(self, live: Round, replan: Replan) -> bool:
+        try:
+            async with self.lock:
+                return await self.replan(live, replan.cause)
+        except TreecastError as error:
+            log.error("%s", error)
+            await asyncio.sleep(RETRY_SECONDS)
+            return False
+
+    async def replan(self, live: Round, cause: str) -> bool:
+        """The caller holds the lock. Returns whether there was anything to plan."""
+        if not (live.owes_places or live.is_active):
+            return False
+        network = build_network(self._fleet, live.members.values(), live.number, live.config.sha256, now())
+        job = live.remaining_job([node.id for node in network.nodes if not node.holds])
+        plan = await asyncio.to_thread(planner.replan, network, job, live.record.plan)
+        await self.follow(live, network, plan, cause)
+        return True
+
+    async def follow(self, live: Round, network: Network, plan: Plan, cause: str) -> None:
+        """Sends a place to each member whose part has changed. The caller holds the lock."""
+        is_first, sha256 = not live.record.revisions, live.config.sha256
+        live.adopt(plan, now())
+        ability = RootAbility(self._coder_speed, bool(self._fleet.known_root_up), sha256 in self._snapshots)
+        placer, changed = Placer(live, network, plan, ability), {}
+        for name, device in live.members.items():
+            place = placer.place(device, may_probe=is_first)
+            if not device.upgrade_advice and must_send(live.last_place(name), place, holds=device.holds(sha256)):
+                changed[name] = place
+        if not (changed or is_first):
+            return
+        live.note_revision(cause, len(changed), placer.report_seconds, now())
+        # The key may have been rotated since the round began.
+        live.record.signed = self._keyring.signer.sign(Label.CONFIG, live.record.signed.payload)
+        try:
+            await self._checkpointer.save()
+        except TreecastError as error:
+            for name in changed:
+                live.resend_place(name, cause)
+            raise TreecastError(f"{error} This change to round {live.number} takes effect once that works.") from None
+        if not is_first:
+            log.info("Round %d: %d new places (%s)", live.number, len(changed), cause)
+        if any(place.probe for place in changed.values()):
+            live.ignore_rates_until(now() + PROBE_REPORTS_SECONDS + PROBE_ROUND_TRIPS * network.round_trip)
+        self._root.review()
+        if not live.record.cancelled:
+            stripes = range(len(plan.trees))
+            self._root.link_children(child for stripe in stripes for child in placer.children(ROOT, stripe))
+        await self._send(live, changed)
+
+    async def _send(self, live: Round, places: dict[str, Place]) -> None:
+        """Those nearest the root go first, since everyone else waits for them."""
+        order = sorted(places, key=lambda name: min(route.depth for route in places[name].routes))
+        for count, name in enumerate(order, 1):
+            ticket = self._keyring.signer.sign(Label.PLACE, encode(places[name]))
+            payload = encode(Assignment(live.record.signed, ticket))
+            live.on_place_sent(name, places[name], payload, now())
+            self._announcer.send_config(name, payload)
+            if count % PLACES_PER_TURN == 0:
+                await asyncio.sleep(0)

@@ -1,0 +1,21 @@
+import os
+import time
+from contextlib import closing
+
+import pytest
+
+from tests.simulation.world import VirtualLoop
+
+
+@pytest.fixture
+def simulate(monkeypatch):
+    """Runs a coroutine in virtual time, and fails if any callback has crashed."""
+    loop, crashes = VirtualLoop(), []
+    loop.set_exception_handler(lambda _loop, context: crashes.append(context))
+    monkeypatch.setattr(os, "fsync", lambda _fd: None)
+    monkeypatch.setattr(time, "time", lambda: 1e9 + loop.time())
+    monkeypatch.setattr(time, "time_ns", lambda: int(time.time() * 1e9))
+    monkeypatch.setattr("treecast_core.relay.node.return_free_memory", lambda: None)
+    with closing(loop):
+        yield loop.run_until_complete
+    assert crashes == []

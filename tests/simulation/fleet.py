@@ -1,0 +1,86 @@
+"""The production coordinator and agents, started and stopped in the simulated world."""
+
+import asyncio
+from contextlib import asynccontextmanager, closing
+
+from coordinator import settings
+from coordinator.admin import setup
+from coordinator.admin.enrolment import Admin, describe
+from coordinator.control import Publish, Watch
+from coordinator.registry import Registry
+from coordinator.service.service import Service, Storage
+from edge_agent import Models
+from edge_agent import settings as agent_settings
+from edge_agent.service.agent import Agent
+from edge_agent.storage.state import StateFile
+from tests.simulation.world import FakeBroker, FakeConnection, FakeDisk, Host
+from treecast_core.protocol.names import ROOT
+from treecast_core.system.bundle import device_credentials
+
+CODER_SPEED = 10**8
+
+
+class SimulatedFleet:
+    def __init__(self, home, root_rate=200e3, retains=True):
+        self.home, self.broker, self.hosts, self.running = home, FakeBroker(retains), {}, {}
+        self.chosen = settings.CoordinatorSettings(fleet="sim", host=ROOT)
+        setup.init(home / ROOT, self.chosen)
+        Host(self.hosts, ROOT, b"", root_rate, 0.005)
+
+    @property
+    def devices(self):
+        return [name for name in self.hosts if name != ROOT]
+
+    def admin(self):
+        return closing(Admin(self.home / ROOT))
+
+    def add(self, name, rate=200e3, latency=0.002, hidden=False, site="", metered=False):
+        with self.admin() as admin:
+            admin.enroll([name], self.home, describe(site, metered, []))
+        return Host(self.hosts, name, device_credentials(self.home / name).fingerprint(), rate, latency, hidden, site)
+
+    def start(self, name):
+        host, folder = self.hosts[name], self.home / name
+        connection, disks = FakeConnection(self.broker, host), [FakeDisk(host), FakeDisk(host)]
+        if name == ROOT:
+            storage = Storage(folder, Registry(folder), disks[0], Registry(folder), disks[1])
+            program = self.service = Service(self.chosen, storage, connection, host, CODER_SPEED)
+        else:
+            state_file = StateFile(folder, agent_settings.load(folder), host.certificate)
+            program = Agent(state_file, connection, host, disks[0], lambda: (((name, host.port),), b""), CODER_SPEED)
+        self.running[name] = asyncio.create_task(program.run()), disks
+
+    async def kill(self, name):
+        task, disks = self.running.pop(name)
+        await asyncio.sleep(0)
+        for disk in disks:
+            disk.is_alive = False
+        assert task.cancel(), task.result()
+        await asyncio.wait([task])
+        assert task.cancelled(), task.result()
+
+    @asynccontextmanager
+    async def started(self):
+        for name in self.hosts:
+            self.start(name)
+        try:
+            yield
+        finally:
+            for name in list(self.running):
+                await self.kill(name)
+
+    async def publish(self, model, to=None, **options):
+        with (self.home / "model").open("w+b", buffering=0) as file:
+            file.write(model)
+            return (await self.service.publish(Publish("model", to, **options), file.fileno())).round
+
+    async def progress(self, number, seconds=0):
+        """Once all devices have the round, or after that long."""
+        return await self.service.watch(Watch(number, len(self.devices), seconds, names=True))
+
+    def latest(self, name):
+        return Models(self.home / name).latest()
+
+    def record(self, number):
+        with closing(Registry(self.home / ROOT)) as registry:
+            return registry.round(number)

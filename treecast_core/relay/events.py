@@ -1,0 +1,40 @@
+"""What a relay tells the program that it runs in: the coordinator, or an agent."""
+
+from dataclasses import dataclass
+
+from treecast_core.protocol.messages import Flow, Kind
+
+
+@dataclass(frozen=True)
+class Fault:
+    """Something went wrong that the coordinator should hear of."""
+
+    round: int
+    kind: Kind
+    detail: str
+    sender: str | None = None
+    chunk: int | None = None
+
+
+@dataclass(frozen=True)
+class BaseSuspected:
+    """A difference from this model did not work, so the model may be damaged."""
+
+    sha256: bytes
+
+
+@dataclass(frozen=True)
+class ChunkDamaged:
+    """A verified chunk has changed on disk, or could not be read."""
+
+    round: int
+    index: int
+    error: OSError | None = None
+
+
+@dataclass(frozen=True)
+class ProbeMeasured:
+    flow: Flow
+
+
+RelayEvent = Fault | BaseSuspected | ChunkDamaged | ProbeMeasured
