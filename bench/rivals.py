@@ -9,7 +9,7 @@ import time
 from pathlib import Path
 
 from bench.net import stop
-from treecast_core.relay.content.chunks import file_sha256
+from treecast_core.system.hashing import file_sha256
 
 PIPES = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
 TCP_ONLY = {"enable_outgoing_utp": False, "enable_incoming_utp": False}

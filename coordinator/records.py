@@ -42,6 +42,7 @@ class Facts(msgspec.Struct, omit_defaults=True):
     last_seen: float = 0  # By the coordinator's wall clock.
     version: str = ""
     protocol: int = 0  # 0 until it has said.
+    peak_rate: int = 0  # The fastest that it says it has ever sent.
     codings: tuple[int, ...] = ()
 
 

@@ -37,7 +37,6 @@ class Device:
     refuses_key: bool = False
     accusers: dict[str, Accusation] = field(default_factory=dict)
     warning: str = ""
-    peak_rate: int = 0  # The fastest that it says it has sent.
 
     def __post_init__(self) -> None:
         self.certificate = fingerprint(self.enrolment.certificate)

@@ -108,7 +108,7 @@ class Fleet:
         facts.codings = status.codings
         facts.protocol = status.protocol
         facts.version = printable(status.version)
-        device.peak_rate = status.peak_rate
+        facts.peak_rate = max(facts.peak_rate, status.peak_rate)
         device.warning = printable(status.warning)
         device.failure = printable(status.failure) if status.round == facts.target else ""
         return before != what_plans_use()

@@ -62,15 +62,12 @@ class LinkRates:
             return False
         if not sender:
             return self.note_root(sample)
-        guess = GUESSED_LAN_UP if lan else GUESSED_UP
-        # The sender's own report may be a moment behind, so it cannot pull a rate below what we believed.
-        sample = _at_most(sample, max(PEAK_MARGIN * sender.peak_rate, estimate.rate or guess))
-        return estimate.note(sample, guess, self._fleet.record.last_round)
+        return estimate.note(sample, GUESSED_LAN_UP if lan else GUESSED_UP, self._fleet.record.last_round)
 
     def note_root(self, sample: RateSample) -> bool:
         """A few children cannot tell the root's uplink from their own downlinks. If more of them together get
         more than ever before, it was their downlinks."""
-        sample = _at_most(sample, PEAK_MARGIN * self._root_peak_rate())
+        sample = dataclasses.replace(sample, rate=int(credible(sample.rate, self._root_peak_rate())))
         few, best = self._root_was_full, self._fleet.record.root_up.peak
         if few and sample.rate > GROWTH * max(few.rate, best) and sample.receivers > GROWTH * few.receivers:
             self._fleet.record.typical_down, self._root_was_full = DownlinkEstimate(few.intake), None
@@ -79,6 +76,6 @@ class LinkRates:
         return self._fleet.record.root_up.note(sample, GUESSED_UP, self._fleet.record.last_round)
 
 
-def _at_most(sample: RateSample, ceiling: float) -> RateSample:
+def credible(rate: float, peak_rate: int) -> float:
     """No receiver's word makes a link faster than its sender has seen it, or one liar could turn a plan into a star."""
-    return dataclasses.replace(sample, rate=min(sample.rate, int(ceiling)))
+    return min(rate, PEAK_MARGIN * peak_rate) if peak_rate else rate

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from coordinator.fleet.blame import MAX_COMPLAINTS, Blame
 from coordinator.fleet.device import Device
 from coordinator.fleet.fleet import Fleet
-from coordinator.fleet.links import GUESSED_LAN_UP, GUESSED_UP
+from coordinator.fleet.links import GUESSED_LAN_UP, GUESSED_UP, credible
 from coordinator.planning.model import Network, Node
 from coordinator.planning.rates import UplinkEstimate, classes
 
@@ -24,11 +24,13 @@ def build_network(fleet: Fleet, members: Iterable[Device], round_number: int, sh
         limit = facts.upload_limit or math.inf
         is_fit = blame.failures[name] < ENOUGH_ACCUSERS and now < device.report_due
         up = rates.of(facts.up, rates.usual) if facts.up.rate else facts.upload_limit or rates.usual
+        lan_up = rates.of(facts.lan_up, GUESSED_LAN_UP)
+        up = min(up, max(rates.usual, credible(up, facts.peak_rate)))  # It may not have had the chance to send much.
         return Node(
             name,
             up=min(up, limit) if is_fit and not device.enrolment.metered else 0,
             down=facts.down.rate or fleet.record.typical_down.rate or math.inf,
-            lan_up=min(rates.of(facts.lan_up, GUESSED_LAN_UP), limit) if is_fit else 0,
+            lan_up=min(lan_up, limit) if is_fit else 0,
             limit=limit,
             reachable=bool(facts.reachable) and blame.failed_dials[name] < ENOUGH_ACCUSERS,
             site=device.site if blame.cut_off[name] < ENOUGH_ACCUSERS else "",
