@@ -2,25 +2,13 @@
 
 from collections import Counter
 
-from coordinator.fleet.device import Accusation, Device
+from coordinator.fleet.device import Device
 from coordinator.fleet.fleet import Fleet
 from coordinator.planning.model import same_site
 from treecast_core.protocol.messages import Kind
 
 BLAMING = (Kind.BAD_CHUNK, Kind.BAD_FRAME, Kind.PARENT_UNREACHABLE, Kind.PARENT_LOST, Kind.PARENT_STALLED)
 MAX_COMPLAINTS = 6  # Either no parent suits a device with this many, or it is slandering. The root then feeds it.
-
-
-def accuse(accused: Device, accuser: Device, accusation: Accusation) -> None:
-    accused.accusers[accuser.id] = accusation
-    suspect_silence(accused, accusation.at)
-
-
-def suspect_silence(sender: Device, now: float) -> bool:
-    """A child gets nothing from this sender. If we hear nothing either, it is gone. Returns whether that is news."""
-    if is_gone := now > sender.report_due and not sender.silent:
-        sender.silent = True
-    return is_gone
 
 
 class Blame:
@@ -32,6 +20,7 @@ class Blame:
             for accused in present
             if accused.accusers
             for accuser, accusation in accused.accusations(round_number, now).items()
+            if accuser in fleet.devices
         ]
         self.edges = {(accused.id, accuser.id) for accused, accuser, _ in charges}
         self.complaints = Counter(accuser.id for _, accuser, _ in charges)

@@ -1,18 +1,20 @@
-"""One device as the coordinator sees it."""
+"""One device as the coordinator sees it. Only its own methods change it, apart from its rate estimates."""
 
 import math
 from collections import deque
 from dataclasses import dataclass, field
 
 from coordinator.records import Enrolment, Facts
-from treecast_core.protocol.messages import PROTOCOL, Addresses, Kind
-from treecast_core.protocol.versions import upgrade_advice
+from treecast_core.errors import printable
+from treecast_core.protocol.messages import PROTOCOL, Address, Addresses, Kind, Status
+from treecast_core.protocol.versions import ANOTHER_FORMAT, upgrade_advice
 from treecast_core.system.tls import fingerprint
 
 CLONE_SECONDS = 600
 UNREACHABLE_SECONDS = 3600
 UNRESPONSIVE_SECONDS = 4
 WAN_ADDRESSES = 3
+REMEMBERED_MODELS = 4
 
 
 @dataclass(frozen=True, slots=True)
@@ -106,3 +108,107 @@ class Device:
         if not (facts.reachable and facts.reached_at):
             return ()
         return tuple(dict.fromkeys([facts.reached_at, *facts.addresses]))[:WAN_ADDRESSES]
+
+    # Presence
+
+    def hear(self, status: Status, now: float, wall_time: float) -> bool:
+        """Takes in a live status. Returns whether it matters to a plan."""
+        facts = self.facts
+
+        def what_plans_use() -> object:
+            return self.is_present(now), facts.addresses, facts.upload_limit, facts.lan, facts.codings
+
+        before = what_plans_use()
+        if status.instance != facts.instance:
+            self.former_instances = self.former_instances or deque(maxlen=4)
+            if status.instance in self.former_instances:  # A process never comes back, so there are two.
+                self.cloned_at = now
+            self.former_instances.append(facts.instance)
+        if status.instance != facts.instance or self.silent:
+            self.accusers.clear()
+        if status.addresses != facts.addresses:
+            facts.reachable = facts.reached_at = None
+        facts.online = self.answered = True
+        self.silent = self.refuses_key = False
+        facts.last_seen = wall_time
+        facts.instance = status.instance
+        facts.held = status.held
+        facts.addresses = status.addresses
+        facts.lan = status.lan
+        facts.upload_limit = status.upload_limit
+        facts.coder_speed = status.coder_speed
+        facts.codings = status.codings
+        facts.protocol = status.protocol
+        facts.version = printable(status.version)
+        facts.peak_rate = max(facts.peak_rate, status.peak_rate)
+        self.warning = printable(status.warning)
+        self.failure = printable(status.failure) if status.round == facts.target else ""
+        return before != what_plans_use()
+
+    def await_roll_call(self) -> None:
+        self.answered = False
+        self.report_due = math.inf
+
+    def go_offline(self, last_seen: float | None = None) -> bool:
+        """Returns whether that is news."""
+        was_online = self.facts.online
+        if last_seen and self.online:
+            self.facts.last_seen = last_seen
+        self.facts.online = False
+        return was_online
+
+    def note_refused_key(self) -> None:
+        self.refuses_key = True
+
+    def note_other_format(self) -> bool:
+        """Returns whether that is news."""
+        is_news = self.facts.protocol != ANOTHER_FORMAT
+        self.facts.protocol = ANOTHER_FORMAT
+        return is_news
+
+    # The way to it
+
+    def note_dial(self, reached_at: Address | None) -> bool:
+        """Returns whether the result differs from the last dial's."""
+        facts, before = self.facts, (self.facts.reachable, self.facts.reached_at)
+        facts.reachable, facts.reached_at = reached_at is not None, reached_at
+        return before != (facts.reachable, facts.reached_at)
+
+    def note_link(self, round_trip: float, came_from: str | None) -> bool:
+        """Returns whether its public address has changed."""
+        facts, before = self.facts, self.facts.public_host
+        facts.round_trip = min(round_trip, 2 * facts.round_trip or math.inf)
+        facts.public_host = came_from or before
+        return facts.public_host != before
+
+    # Rounds
+
+    def set_target(self, number: int, sha256: bytes, *, missed_last: bool) -> None:
+        facts = self.facts
+        facts.target = number
+        facts.missed += missed_last
+        facts.published = list(dict.fromkeys([sha256, *self.bases, *facts.published]))[:REMEMBERED_MODELS]
+        self.failure = ""
+        self.report_due = math.inf
+
+    def clear_target(self) -> None:
+        self.facts.target = 0
+
+    def note_delivery(self) -> None:
+        self.facts.missed = 0
+
+    def expect_report(self, by: float) -> None:
+        self.report_due = by
+
+    def note_error_saved(self, sequence: int) -> None:
+        self.facts.errors_seen = max(self.facts.errors_seen, sequence)
+
+    def note_accusation(self, accuser: str, accusation: Accusation) -> None:
+        self.accusers[accuser] = accusation
+        self.suspect_silence(accusation.at)
+
+    def suspect_silence(self, now: float) -> bool:
+        """A child gets nothing from it. If we hear nothing either, it is gone. Returns whether that is news."""
+        is_gone = now > self.report_due and not self.silent
+        self.silent |= is_gone
+        return is_gone

@@ -1,17 +1,12 @@
 """All devices: who is enrolled, who is there, and who is chosen for a round."""
 
-import math
 import random
-from collections import deque
 
 from coordinator.admin.enrolment import unknown_device
 from coordinator.control import Publish
 from coordinator.fleet.device import Device
 from coordinator.records import Enrolment, Facts, FleetRecord
-from treecast_core.errors import TreecastError, UsageError, printable
-from treecast_core.protocol.messages import Status
-
-REMEMBERED_MODELS = 4
+from treecast_core.errors import TreecastError, UsageError
 
 
 class Fleet:
@@ -43,16 +38,10 @@ class Fleet:
         return device
 
     def forget(self, name: str) -> Device:
-        for device in self.devices.values():
-            device.accusers.pop(name, None)
         return self.devices.pop(name)
 
-    def set_target(self, device: Device, number: int, sha256: bytes, *, missed_last: bool) -> None:
-        facts = device.facts
-        facts.target = number
-        facts.missed += missed_last
-        facts.published = list(dict.fromkeys([sha256, *device.bases, *facts.published]))[:REMEMBERED_MODELS]
-        device.failure, device.report_due = "", math.inf
+    def use_round_number(self, number: int) -> None:
+        self.record.last_round = max(self.record.last_round, number)
 
     def select(self, request: Publish) -> list[Device]:
         for name in request.to or ():
@@ -79,36 +68,3 @@ class Fleet:
         if len(online := [device for device in chosen if device.online]) < request.sample:
             raise TreecastError(f"Cannot sample {request.sample} devices: {len(online)} are online. Ask for fewer.")
         return sorted(random.Random(request.seed).sample(online, request.sample), key=lambda device: device.id)
-
-    def hear(self, device: Device, status: Status, now: float) -> bool:
-        """Takes in a live status. Returns whether it matters to a plan."""
-        facts = device.facts
-
-        def what_plans_use() -> object:
-            return device.is_present(now), facts.addresses, facts.upload_limit, facts.lan, facts.codings
-
-        before = what_plans_use()
-        if status.instance != facts.instance:
-            device.former_instances = device.former_instances or deque(maxlen=4)
-            if status.instance in device.former_instances:  # A process never comes back, so there are two.
-                device.cloned_at = now
-            device.former_instances.append(facts.instance)
-        if status.instance != facts.instance or device.silent:
-            device.accusers.clear()
-        if status.addresses != facts.addresses:
-            facts.reachable = facts.reached_at = None
-        facts.online = device.answered = True
-        device.silent = device.refuses_key = False
-        facts.instance = status.instance
-        facts.held = status.held
-        facts.addresses = status.addresses
-        facts.lan = status.lan
-        facts.upload_limit = status.upload_limit
-        facts.coder_speed = status.coder_speed
-        facts.codings = status.codings
-        facts.protocol = status.protocol
-        facts.version = printable(status.version)
-        facts.peak_rate = max(facts.peak_rate, status.peak_rate)
-        device.warning = printable(status.warning)
-        device.failure = printable(status.failure) if status.round == facts.target else ""
-        return before != what_plans_use()

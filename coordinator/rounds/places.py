@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import dataclass
-from itertools import islice
 
 from coordinator.fleet.device import Device
 from coordinator.planning.model import Network, Node, Plan, children_of, depths_in, same_site
@@ -28,17 +27,22 @@ STRAIGHT_FROM_ROOT = (Route((Peer(ROOT),), (), 1),)
 
 
 @dataclass(frozen=True)
-class RootAbility:
+class RootFacts:
     coder_speed: int
     is_rate_known: bool
     has_file: bool
 
 
 class Placer:
-    def __init__(self, live: Round, network: Network, plan: Plan, root: RootAbility) -> None:
+    def __init__(self, live: Round, network: Network, plan: Plan, root: RootFacts) -> None:
         self._round, self._plan, self._root = live, plan, root
         self._broken = network.broken
-        self._holders = [] if root.has_file else [node for node in network.nodes if node.holds]
+        self._stand_ins: dict[str, list[str]] = {}  # By site; under "", those that anyone can dial.
+        for holder in () if root.has_file else (node for node in network.nodes if node.holds):
+            if holder.site and holder.lan_up:
+                self._stand_ins.setdefault(holder.site, []).append(holder.id)
+            if holder.up and holder.reachable:
+                self._stand_ins.setdefault("", []).append(holder.id)
         self._nodes = {node.id: node for node in network.nodes}
         self._children = [children_of(tree) for tree in self._plan.trees]
         self._depths = [depths_in(tree, self._nodes) for tree in self._plan.trees]
@@ -81,12 +85,13 @@ class Placer:
     def _route(self, node: Node, stripe: int) -> Route:
         tree, members = self._plan.trees[stripe], self._round.members
         parents = [tree[node.id]]
-        elder = self._nodes.get(tree.get(parents[0], ROOT))
-        if elder and _may_feed(elder, node) and (elder.id, node.id) not in self._broken:
-            parents.append(elder.id)
+        grandparent = self._nodes.get(tree.get(parents[0], ROOT))
+        if grandparent and _may_feed(grandparent, node) and (grandparent.id, node.id) not in self._broken:
+            parents.append(grandparent.id)
         # Where the root has no copy, those that hold the file stand in for it.
-        stand_ins = (holder.id for holder in self._holders if holder is not node and _may_feed(holder, node))
-        names = [name for name in dict.fromkeys([*parents, *islice(stand_ins, MAX_RELAY_PARENTS)]) if name != ROOT]
+        for site in () if node.holds else (node.site, ""):
+            parents += self._stand_ins.get(site, [])[:MAX_RELAY_PARENTS]
+        names = [name for name in dict.fromkeys(parents) if name != ROOT]
         peers = [Peer(name, members[name].addresses_from(node.site)) for name in names[:MAX_RELAY_PARENTS]]
         children = self.children(node.id, stripe)[:MAX_CHILDREN]
         return Route((*peers, Peer(ROOT)), tuple(children), self._depths[stripe][node.id])
@@ -119,23 +124,23 @@ class Placer:
         return slowed or (age >= STALE_ROUNDS and (not children or size / pace > FREE_PROBE_SECONDS))
 
 
-def _may_feed(elder: Node, child: Node) -> bool:
-    if same_site(elder, child):
-        return elder.lan_up > 0
-    return elder.up > 0 and elder.reachable
+def _may_feed(grandparent: Node, child: Node) -> bool:
+    if same_site(grandparent, child):
+        return grandparent.lan_up > 0
+    return grandparent.up > 0 and grandparent.reachable
 
 
 def must_send(old: Place | None, new: Place, *, holds: bool) -> bool:
     """A changed fallback, depth or counter is not worth a message."""
 
-    def essence(place: Place) -> object:
+    def what_matters(place: Place) -> object:
         if holds:
             routes: object = {child for route in place.routes for child in route.children}
         else:
             routes = [(route.parents[0], route.children) for route in place.routes], place.codings, place.reachable
         return routes, place.certificate, place.site, place.metered, place.cancelled
 
-    if old is None or essence(old) != essence(new):
+    if old is None or what_matters(old) != what_matters(new):
         return True
     is_held_back = new.rate > PACING_FACTOR * old.rate and 0 < old.rate < PACED_BELOW  # Its parents pace it.
     return not holds and (is_held_back or new.rate * RATE_DROP < old.rate)

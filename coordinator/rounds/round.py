@@ -48,6 +48,7 @@ class Round:
         self.config_sha256 = sha256(record.signed.payload).digest()
         self.number = self.config.round
         self.delivered = sum(outcome.finished is not None for outcome in outcomes.values())
+        self.statuses_heard = 0  # Outcomes change only when this does.
         self.report_seconds = 0.5
         self.audiences = Audiences()
         self._began, self._on_replan_wanted = began, on_replan_wanted
@@ -88,13 +89,14 @@ class Round:
     def cancel(self) -> None:
         self.record.cancelled = True
         for name, device in self._members.items():
-            device.report_due = math.inf
+            device.expect_report(math.inf)
             self._tracker.owe(name)
 
     # Progress
 
     def hear(self, device: Device, status: Status, now: float) -> None:
         if device.id in self.outcomes:
+            self.statuses_heard += 1
             self._note_progress(device, status, now)
         if device.id in self._members and not device.upgrade_advice:
             self._note_place(device, status, now)
@@ -111,7 +113,7 @@ class Round:
         if is_done and outcome.finished is None:
             outcome.finished = elapsed
             self.delivered += 1
-            device.facts.missed = 0
+            device.note_delivery()
         elif not is_done and outcome.finished is not None and device.id in self._members:
             outcome.finished = None
             self.delivered -= 1
@@ -121,16 +123,16 @@ class Round:
         outcome.timeline = [*outcome.timeline, (elapsed, outcome.verified_bytes)][-2 * TIMELINE_STEPS :]
 
     def _note_place(self, device: Device, status: Status, now: float) -> None:
-        is_settled = self.is_done(device) or self.record.cancelled or bool(device.failure)
-        is_receiving = status.round == self.number and not is_settled
-        device.report_due = now + OVERDUE_REPORTS * self.report_seconds if is_receiving else math.inf
+        has_stopped = self.is_done(device) or self.record.cancelled or bool(device.failure)
+        is_receiving = status.round == self.number and not has_stopped
+        device.expect_report(now + OVERDUE_REPORTS * self.report_seconds if is_receiving else math.inf)
         if not (place := self._tracker.last_place(device.id)):
             if not self.is_done(device):
                 self.resend_place(device.id, f"{device.id} needs a place")
         elif (status.round, status.revision) < (self.number, place.revision):
             if status.answers:  # It has just connected, and the broker has not handed it the retained place.
                 self._tracker.resend_soon(device.id, now, self._patience)
-        elif is_settled:
+        elif not is_receiving:
             self._tracker.expect_nothing(device.id)
         else:
             self._tracker.expect_status(device.id, now, self._patience)

@@ -26,7 +26,7 @@ class Rounds:
         self._loaded: dict[int, Round] = {}
         for device in fleet.devices.values():
             if device.enrolment.revoked:  # That may have happened while we were not running.
-                device.facts.target = 0
+                device.clear_target()
         behind = {device.facts.target for device in fleet.devices.values() if not device.has_target} - {0}
         for number in sorted(behind):
             self.load(number)
@@ -59,13 +59,13 @@ class Rounds:
         devices = {device.id: device for device in recipients}
         live = Round(record, hashes, {name: Outcome() for name in devices}, self._clock(), self._on_replan_wanted)
         self._loaded[live.number] = live
-        self._fleet.record.last_round = live.number
+        self._fleet.use_round_number(live.number)
         for name, device in devices.items():
             has_missed = False
             if before := self.target_of(device):
                 has_missed = not before.record.cancelled and before.outcomes[name].finished is None
                 before.remove_member(name, "relays moved on to a newer round")
-            self._fleet.set_target(device, live.number, live.config.sha256, missed_last=has_missed)
+            device.set_target(live.number, live.config.sha256, missed_last=has_missed)
             live.add_member(device, needs_place=True)
         return live
 
@@ -73,7 +73,7 @@ class Rounds:
         """The device has no target any more."""
         if live := self.target_of(device):
             live.remove_member(device.id, cause)
-        device.facts.target = 0
+        device.clear_target()
 
     def renew(self, device: Device, cause: str) -> None:
         """The device needs a new place in its target, if it has one."""

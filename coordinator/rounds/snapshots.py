@@ -64,8 +64,9 @@ class Snapshots:
             return f"the coordinator's copy of the file is damaged ({why}); publish it again"
         return "" if sha256 in self._present else "the coordinator no longer has the file; publish it again"
 
-    def has_room(self, size: int) -> bool:
-        return shutil.disk_usage(self._folder).free >= size + HEADROOM_BYTES
+    def has_room(self, size: int, without: Iterable[bytes] = ()) -> bool:
+        freed = sum(path.stat().st_size for path in map(self.path, without) if path.exists())
+        return shutil.disk_usage(self._folder).free + freed >= size + HEADROOM_BYTES
 
     def profile(self, fd: int, bases: Iterable[bytes]) -> FileProfile:
         if (size := os.fstat(fd).st_size) > MAX_FILE_BYTES:

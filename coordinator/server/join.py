@@ -68,7 +68,10 @@ async def serve(
             log.warning("Refused a join from %s: %s", address, error)
             return JoinReply(refusal=str(error))
         log.info("%s joined from %s", request.device, address)
-        await on_joined(request.device)
+        try:
+            await on_joined(request.device)
+        except TreecastError as error:  # It is enrolled all the same, and the next reload finds it.
+            log.error("%s", error)
         return JoinReply(bundle)
 
     async def answer(sock: socket.socket) -> None:

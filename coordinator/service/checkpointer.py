@@ -3,13 +3,15 @@
 import asyncio
 import time
 from collections import Counter
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
+from typing import Any, TypeVar
 
 from msgspec import msgpack
 
 from coordinator.fleet.fleet import Fleet
 from coordinator.records import ErrorRecord
 from coordinator.registry import Changes, Registry
+from coordinator.rounds.round import Round
 from coordinator.rounds.rounds import Rounds
 from treecast_core.errors import printable
 from treecast_core.protocol.messages import ErrorReport
@@ -17,12 +19,17 @@ from treecast_core.system.disk import Disk
 
 MAX_UNSAVED_ERRORS = 50_000
 
+# A hash of each row as it was last written, in groups: the devices, the records, and each round's outcomes.
+Hashes = dict[Hashable, dict[Any, int]]
+K = TypeVar("K")
+
 
 class Checkpointer:
     def __init__(self, registry: Registry, disk: Disk, fleet: Fleet, rounds: Rounds) -> None:
         self.error_counts: Counter[str] = Counter()
         self._registry, self._disk, self._fleet, self._rounds = registry, disk, fleet, rounds
-        self._saved: dict[Hashable, int] = {}  # A hash of each row as it was last written.
+        self._saved: Hashes = {}
+        self._heard: dict[Round, int] = {}
         self._errors: list[ErrorRecord] = []
         self._lock = asyncio.Lock()
 
@@ -35,38 +42,37 @@ class Checkpointer:
     async def save(self) -> None:
         """If it raises TreecastError, the changes wait for the next try."""
         async with self._lock:
+            heard = {live: live.statuses_heard for live in self._rounds.loaded()}
             changes, hashes = self._compare()
             if changes:
                 await self._disk.run(self._registry.commit, changes)
                 del self._errors[: len(changes.errors)]
                 for error in changes.errors:
                     if device := self._fleet.devices.get(error.device):
-                        device.facts.errors_seen = max(device.facts.errors_seen, error.sequence)
-            self._saved = hashes
+                        device.note_error_saved(error.sequence)
+            self._saved, self._heard = hashes, heard
 
-    def _compare(self) -> tuple[Changes | None, dict[Hashable, int]]:
-        hashes: dict[Hashable, int] = {}
+    def _compare(self) -> tuple[Changes | None, Hashes]:
+        hashes: Hashes = {}
 
-        def changed(key: Hashable, value: object) -> bytes | None:
-            data = msgpack.encode(value)
-            hashes[key] = hash(data)
-            return None if self._saved.get(key) == hashes[key] else data
+        def changed(group: Hashable, rows: Mapping[K, object]) -> list[tuple[K, bytes]]:
+            encoded = {key: msgpack.encode(row) for key, row in rows.items()}
+            before = self._saved.get(group, {})
+            hashes[group] = after = {key: hash(data) for key, data in encoded.items()}
+            return [(key, data) for key, data in encoded.items() if before.get(key) != after[key]]
 
-        changes = Changes(b"", errors=list(self._errors))
-        for name, device in self._fleet.devices.items():
-            if data := changed(name, device.facts):
-                changes.facts.append((data, name))
-        for live in self._rounds.loaded():
-            if data := changed(live.number, live.record):
-                changes.rounds.append((live.number, data, live.hashes))
-            for name, outcome in live.outcomes.items():
-                if data := changed((live.number, name), outcome):
-                    changes.outcomes.append((live.number, name, data))
-        record = self._fleet.record
-        if changes.facts or changes.rounds or changes.outcomes or changes.errors:
+        changes, record = Changes(b"", errors=list(self._errors)), self._fleet.record
+        facts = {name: device.facts for name, device in self._fleet.devices.items()}
+        changes.facts = [(data, name) for name, data in changed("devices", facts)]
+        records = {live: live.record for live in self._rounds.loaded()}
+        changes.rounds = [(live.number, data, live.hashes) for live, data in changed("rounds", records)]
+        for live in records:
+            if self._heard.get(live) == live.statuses_heard:
+                hashes[live] = self._saved[live]
+            else:
+                changes.outcomes += [(live.number, name, data) for name, data in changed(live, live.outcomes)]
+        if has_changed := bool(changes.facts or changes.rounds or changes.outcomes or changes.errors):
             record.last_active = time.time()
-        elif not changed(None, record):
-            return None, hashes
+        has_changed |= bool(changed("fleet", {None: record}))
         changes.fleet = msgpack.encode(record)
-        hashes[None] = hash(changes.fleet)
-        return changes, hashes
+        return changes if has_changed else None, hashes

@@ -7,7 +7,7 @@ from coordinator.rounds.rounds import Rounds
 from coordinator.rounds.snapshots import Snapshots
 from treecast_core.system.disk import Disk
 
-NAMED = 5
+MAX_LISTED = 5
 
 
 class Housekeeping:
@@ -22,14 +22,18 @@ class Housekeeping:
             disk,
         )
 
-    async def prune_snapshots(self, *, drop_a_base: bool = False) -> bool:
-        """Returns whether it deleted any."""
+    async def prune_snapshots(self, *, room_for: int | None = None) -> bool:
+        """Returns whether it deleted any. With `room_for`, a file of that size has just failed to fit."""
         unfinished = retention.unfinished(self._rounds.loaded())
         needed = {live.config.sha256 for live in unfinished}
         spare = retention.spare_bases(unfinished, self._fleet.enrolled(), self._snapshots)
         if await self._disk.run(self._snapshots.keep_only, {*needed, *spare}):
             return True
-        if not spare or (not drop_a_base and await self._disk.run(self._snapshots.has_room, 0)):
+        if room_for is None:
+            must_give_way = not await self._disk.run(self._snapshots.has_room, 0)
+        else:
+            must_give_way = await self._disk.run(self._snapshots.has_room, room_for, spare)
+        if not (spare and must_give_way):
             return False
         return await self._disk.run(self._snapshots.keep_only, {*needed, *spare[:-1]})
 
@@ -43,16 +47,16 @@ class Housekeeping:
         ]
         if not unfinished:
             return "Make room there, then publish again."
-        largest = sorted(unfinished, key=lambda live: -live.config.size)[:NAMED]
+        largest = sorted(unfinished, key=lambda live: -live.config.size)[:MAX_LISTED]
         lines = []
         for live in largest:
             waiting = [device.id for device in live.waiting()]
             lines.append(f"  round {live.number}: {live.config.size / 1e6:.1f} MB, for {_some_of(waiting)}")
-        if len(unfinished) > NAMED:
-            lines.append(f"  and {len(unfinished) - NAMED} more rounds")
+        if len(unfinished) > MAX_LISTED:
+            lines.append(f"  and {len(unfinished) - MAX_LISTED} more rounds")
         advice = "Make room there, or give one up with `treecast cancel --round N`. Then publish again."
         return "\n".join(["These rounds hold space until their devices have them:", *lines, advice])
 
 
 def _some_of(names: list[str]) -> str:
-    return ", ".join(names[:NAMED]) + (f" and {len(names) - NAMED} more" if len(names) > NAMED else "")
+    return ", ".join(names[:MAX_LISTED]) + (f" and {len(names) - MAX_LISTED} more" if len(names) > MAX_LISTED else "")

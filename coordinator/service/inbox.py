@@ -3,13 +3,13 @@
 import logging
 from collections.abc import Callable
 
-from coordinator.fleet import blame
+from coordinator.fleet.blame import BLAMING
 from coordinator.fleet.device import Accusation, Device
 from coordinator.fleet.fleet import Fleet
 from coordinator.fleet.views import problem_of
 from coordinator.rounds.rounds import Rounds
-from coordinator.service.measuring import Measuring
 from coordinator.service.presence import Presence
+from coordinator.service.rate_monitor import RateMonitor
 from coordinator.service.reachability import Reachability
 from coordinator.service.recovery import Recovery
 from treecast_core.errors import OtherFormat, TreecastError, Untrusted
@@ -28,16 +28,16 @@ class Inbox:
         presence: Presence,
         recovery: Recovery,
         reachability: Reachability,
-        measuring: Measuring,
+        rate_monitor: RateMonitor,
         record_error: Callable[[str, ErrorReport], None],
         on_delivery: Callable[[], None],
     ) -> None:
         self._fleet, self._rounds = fleet, rounds
-        self._presence, self._recovery, self._reachability, self._measuring = (
+        self._presence, self._recovery, self._reachability, self._rate_monitor = (
             presence,
             recovery,
             reachability,
-            measuring,
+            rate_monitor,
         )
         self._record_error, self._on_delivery = record_error, on_delivery
 
@@ -78,13 +78,13 @@ class Inbox:
             self._on_delivery()
         if status.flows:
             self._look_for_silent_parents(device, status)
-            self._measuring.on_flows(device.id, status.flows)
+            self._rate_monitor.on_flows(device.id, status.flows)
 
     def _look_for_silent_parents(self, device: Device, status: Status) -> None:
         if not (live := self._rounds.target_of(device)):
             return
         for flow in status.flows:
-            if not flow.size and (sender := live.members.get(flow.sender)) and blame.suspect_silence(sender, now()):
+            if not flow.size and (sender := live.members.get(flow.sender)) and sender.suspect_silence(now()):
                 live.request_replan(f"{sender.id} fell silent")
                 # The repair comes before the child would report it.
                 self._record_error(
@@ -98,8 +98,8 @@ class Inbox:
             self._presence.on_key_refused(device)
         elif report.kind in (Kind.OLD_ROUND, Kind.BAD_CONFIG):  # The broker may retain a config that is not ours.
             self._recovery.ensure_place(device)
-        elif report.kind in blame.BLAMING and live and report.round == live.number and not live.is_done(device):
+        elif report.kind in BLAMING and live and report.round == live.number and not live.is_done(device):
             accused = live.members.get(report.sender or "")
             if accused and accused is not device:
-                blame.accuse(accused, device, Accusation(report.kind, live.number, now()))
+                accused.note_accusation(device.id, Accusation(report.kind, live.number, now()))
                 live.request_replan(f"{device.id} reported {report.kind} of {accused.id}")

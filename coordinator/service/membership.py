@@ -60,8 +60,7 @@ class Membership:
             if is_rotated:
                 for device in self._fleet.enrolled():
                     self._rounds.renew(device, "the key was rotated")
-                for live in self._rounds.loaded():
-                    await self._steering.replan(live, "the key was rotated")
+                await self._steering.replan(dict.fromkeys(self._rounds.loaded(), "the key was rotated"))
 
     def _read(self, last_round: int) -> tuple[dict[str, Enrolment], dict[bytes, int], Signer]:
         """In one transaction, so that every revocation that we date is one whose device we take out of its round."""

@@ -1,7 +1,6 @@
 """Finds out who is really there. Only a status that answers the present roll call counts."""
 
 import asyncio
-import math
 import time
 from collections.abc import Callable
 
@@ -11,7 +10,6 @@ from coordinator.rounds.round import ANSWERS_PER_SECOND
 from coordinator.service.announcer import Announcer
 from treecast_core.protocol.messages import PROTOCOL, Status
 from treecast_core.protocol.mqtt import MAX_RETRY_SECONDS
-from treecast_core.protocol.versions import ANOTHER_FORMAT
 from treecast_core.system.daemon import now
 
 ROLL_CALL_SECONDS = 5
@@ -33,7 +31,7 @@ class Presence:
     def call_the_roll(self) -> None:
         self._announcer.start_epoch()
         for device in self._fleet.devices.values():
-            device.answered, device.report_due = False, math.inf
+            device.await_roll_call()
         for timer in self._roll_call:
             timer.cancel()
         # Devices try again more slowly the longer an outage lasts.
@@ -61,9 +59,7 @@ class Presence:
         """Returns whether it is a live status, and not a will or an old retained one."""
         if not status.online:
             if status.instance == device.facts.instance:
-                if device.answered and device.facts.online:
-                    device.facts.last_seen = time.time()
-                self._set_offline(device)
+                self._set_offline(device, last_seen=time.time())
             return False
         if status.epoch != self._announcer.epoch:
             self._repeat_key_for(device)
@@ -71,24 +67,21 @@ class Presence:
         self._out_of_step.discard(device.id)
         if status.protocol == PROTOCOL and status.key_digest != self._announcer.key_digest:
             self._repeat_key_for(device)
-        device.facts.last_seen = time.time()
-        if self._fleet.hear(device, status, now()):
+        if device.hear(status, now(), time.time()):
             self._on_changed(device, f"{device.id} {'failed' if device.failure else 'is back or has changed'}")
         return True
 
     def on_other_format(self, device: Device) -> None:
-        if device.facts.protocol != ANOTHER_FORMAT:
-            device.facts.protocol = ANOTHER_FORMAT
+        if device.note_other_format():
             self._on_changed(device, f"{device.id} runs another release")
 
     def on_key_refused(self, device: Device) -> None:
         if not device.answered:
-            device.refuses_key = True
+            device.note_refused_key()
             self._set_offline(device)
 
-    def _set_offline(self, device: Device) -> None:
-        if device.facts.online:
-            device.facts.online = False
+    def _set_offline(self, device: Device, last_seen: float | None = None) -> None:
+        if device.go_offline(last_seen):
             self._on_changed(device, f"{device.id} went offline")
 
     def _repeat_key_for(self, device: Device) -> None:

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import os
 import time
 from collections import Counter
 from collections.abc import Callable
@@ -71,7 +72,7 @@ class Publisher:
                 return await asyncio.to_thread(self._snapshots.take, fd, bases)
             except NoRoom as error:
                 async with self._steering.lock:
-                    if not await self._housekeeping.prune_snapshots(drop_a_base=True):
+                    if not await self._housekeeping.prune_snapshots(room_for=os.fstat(fd).st_size):
                         raise TreecastError(f"{error} {self._housekeeping.advice_on_space()}") from None
 
     async def _plan(
@@ -120,7 +121,7 @@ class Publisher:
             replaces.record.successor = live.number
         log.info("Round %d: %s, %d bytes, to %d devices", live.number, file_name, config.size, len(recipients))
         self._on_starting()
-        await self._steering.follow(live, network, plan, "start")
+        await self._steering.start(live, network, plan)
         await self._housekeeping.prune_snapshots()
         await self._housekeeping.prune_history()
         return started
@@ -142,5 +143,5 @@ class Publisher:
             live = self._rounds.load(number)
             live.cancel()
             await self._housekeeping.prune_snapshots()  # First, since a full disk cannot record the change.
-            await self._steering.replan(live, "cancelled")
+            await self._steering.replan({live: "cancelled"})
             return number

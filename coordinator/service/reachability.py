@@ -52,8 +52,7 @@ class Reachability:
             del self._pending[device.id]
             if facts.addresses != addresses:
                 self.check(device)
-            elif (facts.reachable, facts.reached_at) != (reached_at is not None, reached_at):
-                facts.reachable, facts.reached_at = reached_at is not None, reached_at
+            elif device.note_dial(reached_at):
                 self._on_changed(device, f"the way to {device.id} changed")
 
     async def _dial(self, name: str, addresses: Addresses) -> Address | None:
@@ -65,8 +64,5 @@ class Reachability:
         return None if link.closed else link.remote
 
     def on_link(self, device: Device, link: Link) -> None:
-        facts = device.facts
-        facts.round_trip = min(link.round_trip, 2 * facts.round_trip or math.inf)
-        if not link.dialled and facts.public_host != link.remote[0]:
-            facts.public_host = link.remote[0]
+        if device.note_link(link.round_trip, None if link.dialled else link.remote[0]):
             self._on_changed(device, f"{device.id} has a new public address")

@@ -26,7 +26,7 @@ class Recovery:
         while True:
             try:
                 await reissue(await self._to_reissue.get())
-            except TreecastError as error:
+            except (TreecastError, OSError) as error:
                 log.error("%s", error)
 
     def on_status(self, device: Device, status: Status) -> None:
@@ -37,7 +37,7 @@ class Recovery:
         theirs = self._open(status.proof, device)
         if theirs and theirs.config.round > self._fleet.record.last_round:
             log.warning("%s holds round %d, which we had lost track of", device.id, theirs.config.round)
-            self._fleet.record.last_round = theirs.config.round
+            self._fleet.use_round_number(theirs.config.round)
         if not theirs or theirs.config.round < device.facts.target:
             self.ensure_place(device)
         elif live and theirs.config != live.config:

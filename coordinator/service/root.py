@@ -47,7 +47,7 @@ class Root:
             cache_bytes=CACHE_BYTES,
             upload_limit=upload_limit,
         )
-        self._doubted: set[bytes] = set()
+        self._suspected: set[bytes] = set()
         self._to_check: asyncio.Queue[bytes] = asyncio.Queue()
 
     async def run(self) -> None:
@@ -55,8 +55,11 @@ class Root:
             tasks.create_task(self.relay.run())
             while True:
                 sha256 = await self._to_check.get()
-                if await asyncio.to_thread(is_damaged, self._snapshots.path(sha256), sha256):
-                    self._on_damaged(sha256, 0, Kind.BAD_BASE, "it has changed")
+                try:
+                    if await asyncio.to_thread(is_damaged, self._snapshots.path(sha256), sha256):
+                        self._on_damaged(sha256, 0, Kind.BAD_BASE, "it has changed")
+                except OSError:
+                    self._suspected.discard(sha256)  # The next complaint tries again.
 
     def _find_offer(self, round_number: int) -> Offer | Unavailable:
         live = self._rounds.get(round_number)
@@ -68,8 +71,8 @@ class Root:
 
     def _on_event(self, event: node.Event) -> None:
         match event:
-            case BaseSuspected(sha256) if sha256 in self._snapshots and sha256 not in self._doubted:
-                self._doubted = {sha256, *(known for known in self._doubted if known in self._snapshots)}
+            case BaseSuspected(sha256) if sha256 in self._snapshots and sha256 not in self._suspected:
+                self._suspected = {sha256, *(known for known in self._suspected if known in self._snapshots)}
                 self._to_check.put_nowait(sha256)
             case ChunkDamaged() if live := self._rounds.get(event.round):
                 why = reason(event.error) if event.error else f"chunk {event.index} has changed"

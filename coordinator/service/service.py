@@ -20,10 +20,10 @@ from coordinator.service.checkpointer import Checkpointer
 from coordinator.service.housekeeping import Housekeeping
 from coordinator.service.inbox import Inbox
 from coordinator.service.keyring import Keyring
-from coordinator.service.measuring import Measuring
 from coordinator.service.membership import Membership
 from coordinator.service.presence import ROLL_CALL_SECONDS, Presence
 from coordinator.service.publisher import Publisher
+from coordinator.service.rate_monitor import RateMonitor
 from coordinator.service.reachability import Reachability
 from coordinator.service.recovery import Recovery
 from coordinator.service.root import Root
@@ -93,12 +93,12 @@ class Service:
             fleet, rounds, snapshots, keyring, checkpointer, announcer, relay, coder_speed
         )
         self._housekeeping = Housekeeping(fleet, rounds, snapshots, registry, disk)
-        self._measuring = Measuring(fleet, rounds, relay)
+        self._rate_monitor = RateMonitor(fleet, rounds, relay)
         self._presence = Presence(fleet, announcer, lambda: broker.connected, rounds.replan_for)
         self._reachability = Reachability(relay.links.connect, rounds.replan_for)
         self._recovery = Recovery(fleet, rounds, keyring)
         self._publisher = Publisher(
-            fleet, rounds, snapshots, keyring, steering, self._housekeeping, self._measuring.stop_probing
+            fleet, rounds, snapshots, keyring, steering, self._housekeeping, self._rate_monitor.stop_probing
         )
         self.membership = Membership(storage.folder, registry, disk, fleet, rounds, keyring, announcer, steering, relay)
         self._inbox = Inbox(
@@ -107,7 +107,7 @@ class Service:
             self._presence,
             self._recovery,
             self._reachability,
-            self._measuring,
+            self._rate_monitor,
             checkpointer.add_error,
             self._on_delivery,
         )
@@ -117,9 +117,9 @@ class Service:
             async with asyncio.TaskGroup() as tasks:
                 tasks.create_task(self._root.run())
                 tasks.create_task(self._reachability.run())
-                tasks.create_task(self._measuring.run())
+                tasks.create_task(self._rate_monitor.run())
                 tasks.create_task(self._recovery.run(self._publisher.reissue))
-                tasks.create_task(self._steering.run(self._replan_wanted, self._measuring.probe_within))
+                tasks.create_task(self._steering.run(self._replan_wanted, self._rate_monitor.probe_within))
                 tasks.create_task(self._do_chores())
                 await self.membership.reload()
                 for live in self._rounds.loaded():
@@ -135,7 +135,7 @@ class Service:
             await asyncio.sleep(CHORE_SECONDS + len(self._fleet.devices) / CHORE_DEVICES_PER_SECOND)
             self._announcer.resend_overdue()
             for live in self._rounds.loaded():
-                if live.config.sha256 not in self._snapshots and live.is_active:
+                if live.config.sha256 not in self._snapshots and live.is_active and not self._why_stuck(live):
                     live.request_replan("the coordinator has no copy of the file")
             try:
                 async with self._steering.lock:
@@ -145,7 +145,7 @@ class Service:
                 log.error("%s", error)
 
     def _on_delivery(self) -> None:
-        self._measuring.consider_probing()
+        self._rate_monitor.consider_probing()
         self._delivered.set()
         self._delivered.clear()
 
@@ -155,11 +155,11 @@ class Service:
                 device = self._fleet.devices.get(link.peer)
                 if device and device.certificate == link.certificate:
                     self._reachability.on_link(device, link)
-                    self._measuring.consider_probing()
+                    self._rate_monitor.consider_probing()
             case node.CheckupAsked(link):
                 link.send(Diagnosis(*diagnose(self._fleet.devices.get(link.peer), now())))
             case ProbeMeasured(flow):
-                self._measuring.on_flows(ROOT, [flow])
+                self._rate_monitor.on_flows(ROOT, [flow])
             case ErrorReport():
                 self._checkpointer.add_error(ROOT, event)
 

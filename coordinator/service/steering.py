@@ -2,21 +2,22 @@
 
 import asyncio
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 
 from coordinator.fleet.fleet import Fleet
 from coordinator.fleet.network import build_network
 from coordinator.planning import planner
 from coordinator.planning.model import Network, Plan
-from coordinator.rounds.places import Placer, RootAbility, must_send
-from coordinator.rounds.round import Replan, Round
+from coordinator.rounds.places import Placer, RootFacts, must_send
+from coordinator.rounds.round import Round
 from coordinator.rounds.rounds import Rounds
 from coordinator.rounds.snapshots import Snapshots
 from coordinator.service.announcer import Announcer
 from coordinator.service.checkpointer import Checkpointer
 from coordinator.service.keyring import Keyring
 from treecast_core.errors import TreecastError
-from treecast_core.protocol.messages import Assignment, Place, encode
+from treecast_core.protocol.messages import Assignment, Peer, Place, encode
 from treecast_core.protocol.names import ROOT
 from treecast_core.protocol.trust import Label
 from treecast_core.relay.node import Relay
@@ -31,6 +32,15 @@ BATCH_SECONDS = 0.02  # Bad news comes in batches.
 REST_SECONDS = 0.1
 PLANNED_DEVICES_PER_SECOND = 2000  # Planning must leave time to hear what comes of it.
 RETRY_SECONDS = 1
+
+
+@dataclass(frozen=True)
+class _Revision:
+    round: Round
+    cause: str
+    places: dict[str, Place]  # Only those that have to be sent.
+    first_hop: list[Peer]
+    round_trip: float
 
 
 class Steering:
@@ -54,65 +64,72 @@ class Steering:
         while True:
             await wait_for(replan_wanted, None)
             await asyncio.sleep(BATCH_SECONDS)
-            planned = 0
-            for live in self._rounds.loaded():
-                if replan := live.take_replan(now()):
-                    planned += len(live.members)
-                    if await self._try_replan(live, replan) and replan.is_for_rates:
-                        on_replanned_for_rates(live)
-                elif live.wants_replan:
-                    replan_wanted.set()
-            await asyncio.sleep(REST_SECONDS + planned / PLANNED_DEVICES_PER_SECOND)
+            due = {live: replan for live in self._rounds.loaded() if (replan := live.take_replan(now()))}
+            if any(live.wants_replan for live in self._rounds.loaded()):
+                replan_wanted.set()
+            try:
+                async with self.lock:
+                    await self.replan({live: replan.cause for live, replan in due.items()})
+            except TreecastError as error:
+                log.error("%s", error)
+                await asyncio.sleep(RETRY_SECONDS)
+            for live, replan in due.items():
+                if replan.is_for_rates and live.is_active:
+                    on_replanned_for_rates(live)
+            await asyncio.sleep(REST_SECONDS + sum(len(live.members) for live in due) / PLANNED_DEVICES_PER_SECOND)
 
-    async def _try_replan(self, live: Round, replan: Replan) -> bool:
-        try:
-            async with self.lock:
-                return await self.replan(live, replan.cause)
-        except TreecastError as error:
-            log.error("%s", error)
-            await asyncio.sleep(RETRY_SECONDS)
-            return False
+    async def replan(self, causes: Mapping[Round, str]) -> None:
+        """Plans these rounds again, with one commit for all. The caller holds the lock."""
+        revisions = []
+        for live, cause in causes.items():
+            if live.owes_places or live.is_active:
+                network = build_network(self._fleet, live.members.values(), live.number, live.config.sha256, now())
+                job = live.remaining_job([node.id for node in network.nodes if not node.holds])
+                plan = await asyncio.to_thread(planner.replan, network, job, live.record.plan)
+                revisions.append(self._revise(live, network, plan, cause))
+        await self._carry_out([revision for revision in revisions if revision.places])
 
-    async def replan(self, live: Round, cause: str) -> bool:
-        """The caller holds the lock. Returns whether there was anything to plan."""
-        if not (live.owes_places or live.is_active):
-            return False
-        network = build_network(self._fleet, live.members.values(), live.number, live.config.sha256, now())
-        job = live.remaining_job([node.id for node in network.nodes if not node.holds])
-        plan = await asyncio.to_thread(planner.replan, network, job, live.record.plan)
-        await self.follow(live, network, plan, cause)
-        return True
+    async def start(self, live: Round, network: Network, plan: Plan) -> None:
+        """The caller holds the lock."""
+        await self._carry_out([self._revise(live, network, plan, "start")])
 
-    async def follow(self, live: Round, network: Network, plan: Plan, cause: str) -> None:
-        """Sends a place to each member whose part has changed. The caller holds the lock."""
+    def _revise(self, live: Round, network: Network, plan: Plan, cause: str) -> _Revision:
         is_first, sha256 = not live.record.revisions, live.config.sha256
         live.adopt(plan, now())
-        ability = RootAbility(self._coder_speed, bool(self._fleet.known_root_up), sha256 in self._snapshots)
-        placer, changed = Placer(live, network, plan, ability), {}
+        root = RootFacts(self._coder_speed, bool(self._fleet.known_root_up), sha256 in self._snapshots)
+        placer, changed = Placer(live, network, plan, root), {}
         for name, device in live.members.items():
             place = placer.place(device, may_probe=is_first)
             if not device.upgrade_advice and must_send(live.last_place(name), place, holds=device.holds(sha256)):
                 changed[name] = place
-        if not (changed or is_first):
+        if changed or is_first:
+            live.note_revision(cause, len(changed), placer.report_seconds, now())
+            # The key may have been rotated since the round began.
+            live.record.signed = self._keyring.signer.sign(Label.CONFIG, live.record.signed.payload)
+        if changed and not is_first:
+            log.info("Round %d: %d new places (%s)", live.number, len(changed), cause)
+        stripes = range(0 if live.record.cancelled else len(plan.trees))
+        first_hop = [child for stripe in stripes for child in placer.children(ROOT, stripe)]
+        return _Revision(live, cause, changed, first_hop, network.round_trip)
+
+    async def _carry_out(self, revisions: list[_Revision]) -> None:
+        if not revisions:
             return
-        live.note_revision(cause, len(changed), placer.report_seconds, now())
-        # The key may have been rotated since the round began.
-        live.record.signed = self._keyring.signer.sign(Label.CONFIG, live.record.signed.payload)
         try:
             await self._checkpointer.save()
         except TreecastError as error:
-            for name in changed:
-                live.resend_place(name, cause)
-            raise TreecastError(f"{error} This change to round {live.number} takes effect once that works.") from None
-        if not is_first:
-            log.info("Round %d: %d new places (%s)", live.number, len(changed), cause)
-        if any(place.probe for place in changed.values()):
-            live.ignore_rates_until(now() + PROBE_REPORTS_SECONDS + PROBE_ROUND_TRIPS * network.round_trip)
+            for revision in revisions:
+                for name in revision.places:
+                    revision.round.resend_place(name, revision.cause)
+            number = revisions[0].round.number
+            raise TreecastError(f"{error} This change to round {number} takes effect once that works.") from None
         self._root.review()
-        if not live.record.cancelled:
-            stripes = range(len(plan.trees))
-            self._root.link_children(child for stripe in stripes for child in placer.children(ROOT, stripe))
-        await self._send(live, changed)
+        for revision in revisions:
+            if any(place.probe for place in revision.places.values()):
+                seconds = PROBE_REPORTS_SECONDS + PROBE_ROUND_TRIPS * revision.round_trip
+                revision.round.ignore_rates_until(now() + seconds)
+            self._root.link_children(revision.first_hop)
+            await self._send(revision.round, revision.places)
 
     async def _send(self, live: Round, places: dict[str, Place]) -> None:
         """Those nearest the root go first, since everyone else waits for them."""

@@ -82,7 +82,7 @@ def _disk(folder: Path, state_file: StateFile) -> Finding:
     except Untrusted:
         return Finding("disk", True, text)
     config = target.config
-    is_settled = target.place.cancelled or (latest and latest.round == config.round)
-    if is_settled or free >= config.size or Store(folder).partial(config.sha256).exists():
+    needs_no_room = target.place.cancelled or (latest and latest.round == config.round)
+    if needs_no_room or free >= config.size or Store(folder).partial(config.sha256).exists():
         return Finding("disk", True, text)
     return Finding("disk", False, f"{text}; round {config.round} needs {config.size / 1e6:,.0f} MB. Free some space")

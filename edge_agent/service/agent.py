@@ -86,7 +86,7 @@ class Agent:
         self._probe_flows: list[Flow] = []
 
     async def run(self) -> None:
-        await self._scrubber.take_stock()
+        await self._scrubber.scan()
         if self._store.models and self._store.models[0].round > self._trust.round:  # The state folder was lost.
             self._trust.round, self._trust.revision = self._store.models[0].round, 0
         with suppress(Untrusted):
@@ -212,6 +212,8 @@ class Agent:
                 running = tasks.create_task(self._run_transfer())
                 await wait_for(self._transfer_replaced, None)
                 running.cancel()
+            # A commit that was under way goes on, and may bring a model by the time that the disk is free.
+            self._disk.run(lambda: None).add_done_callback(lambda _: self._on_model.on_new_model())
 
     async def _run_transfer(self) -> None:
         with suppress(OSError):  # What could not be tidied away now is tidied later.
@@ -240,7 +242,7 @@ class Agent:
             case Changed.STATUS:
                 self._reporter.report_soon()
             case BaseSuspected(sha256):
-                self._scrubber.doubt(sha256)
+                self._scrubber.suspect(sha256)
             case ChunkDamaged() if self._transfer and self._transfer.target.config.round == event.round:
                 self._transfer.on_chunk_damaged(event)
             case ModelDamaged(folder):

@@ -10,6 +10,7 @@ from edge_agent.service.runner import run_command, with_ending
 from edge_agent.storage.models import Model, hold
 from edge_agent.storage.state import StateFile
 from edge_agent.storage.store import Store, StoredModel
+from treecast_core.errors import reason
 from treecast_core.protocol.messages import Kind
 from treecast_core.relay.events import Fault
 from treecast_core.system.daemon import wait_for
@@ -60,11 +61,14 @@ class OnModel:
             "TREECAST_ROUND": values["round"],
             "TREECAST_SHA256": model.sha256,
         }
-        output = Output()
-        async with asyncio.TaskGroup() as tasks:
-            watching = tasks.create_task(self._watch_for_waiting_models(model, output))
-            failure = await run_command(words, variables, output)
-            watching.cancel()
+        try:
+            output = Output()
+            async with asyncio.TaskGroup() as tasks:
+                watching = tasks.create_task(self._watch_for_waiting_models(model, output))
+                failure = await run_command(words, variables, output)
+                watching.cancel()
+        except* OSError as errors:  # We are out of open files, most likely.
+            failure = f"cannot start {words[0]}: {reason(errors.exceptions[0])}"
         self._state_file.update(command_round=model.round)
         if failure:
             fault = Fault(model.round, Kind.COMMAND, failure)
@@ -79,8 +83,10 @@ class OnModel:
             while not self._newer_than(running.round):
                 await wait_for(self._new_model, None)
             await asyncio.sleep(OVERDUE_SECONDS)
-            for newest in self._newer_than(running.round)[:1]:
-                trouble = f"on_model is slow: round {newest.round} waits, and it still runs for round {running.round}"
+            if waiting := self._newer_than(running.round):
+                trouble = (
+                    f"on_model is slow: round {waiting[0].round} waits, and it still runs for round {running.round}"
+                )
                 self._set_trouble(with_ending(trouble, output))
             await wait_for(self._new_model, None)
 

@@ -10,7 +10,7 @@ from enum import Enum, auto
 
 from edge_agent.storage.layout import ModelFolder
 from edge_agent.storage.store import Store
-from treecast_core.errors import is_disk_full, is_shortage, reason
+from treecast_core.errors import is_shortage, reason
 from treecast_core.protocol.messages import Kind
 from treecast_core.protocol.trust import Target
 from treecast_core.relay.content import chunks
@@ -43,8 +43,8 @@ Event = Fault | Changed | ModelDamaged
 OpenDownload = Callable[[ChunkFile, Target], AbstractContextManager[Download]]
 
 
-class _Hopeless(Exception):
-    """Fetching again would give the same bytes."""
+class _HashesDisagree(Exception):
+    """The signed chunk hashes and file hash cannot both be right, so fetching again would not help."""
 
 
 class Transfer:
@@ -67,6 +67,7 @@ class Transfer:
         self._download: Download | None = None
         self._earlier_wire_bytes = 0
         self._refetch_pause = 0.0
+        self._failed_with: int | None = None
 
     @property
     def verified_bytes(self) -> int:
@@ -111,7 +112,7 @@ class Transfer:
         while not self.is_delivered:
             try:
                 await self._attempt()
-            except _Hopeless as error:
+            except _HashesDisagree as error:
                 self._report(Kind.FILE_HASH, str(error))
                 self._set_failure(str(error))
                 return
@@ -123,13 +124,14 @@ class Transfer:
         if is_lost := error.errno in (errno.ENOENT, errno.EIO):  # The partial file is gone, or cannot be trusted.
             self._file, self._is_verified = None, False
         try:
-            if is_disk_full(error) and await self._disk.run(self._store.make_room, needed):
+            if await self._disk.run(self._store.make_room, error, needed):
                 self._emit(Changed.STATUS)
                 return
             why = await self._disk.run(self._store.explain, error, self._config.size)
         except OSError:
             why = reason(error)
-        if not self.failure:
+        if not self.failure or error.errno != self._failed_with:
+            self._failed_with = error.errno
             self._report(Kind.DISK, f"cannot store the model: {why}")
             self._set_failure(f"cannot store the model: {why}")
         await asyncio.sleep(RETRY_SECONDS)
@@ -148,7 +150,7 @@ class Transfer:
     async def _attempt(self) -> None:
         await self._save_state()  # Rounds only go up, so this one is on disk before anything comes of it.
         if not (file := self._file):
-            file = self._file = await self._open()
+            file = self._file = await self._open_file()
             self._emit(Changed.OFFER)
         while not self._is_verified:
             await file.flush()
@@ -167,7 +169,7 @@ class Transfer:
     def _commit(self, file: ChunkFile) -> None:
         file.path = self._store.commit(self._config, file.path)
 
-    async def _open(self) -> ChunkFile:
+    async def _open_file(self) -> ChunkFile:
         """The round's file, with whatever the device has of it already."""
         config, store = self._config, self._store
         stored = await self._disk.run(store.find, config.sha256)  # In turn, as a withdrawal may be under way.
@@ -187,7 +189,7 @@ class Transfer:
         if found and (found.file == config.sha256 or not stored):
             file.compare_disk(found.chunks)
             if found.file == config.sha256 and file.missing:
-                raise _Hopeless("the signed chunk hashes do not belong to the signed file hash")
+                raise _HashesDisagree("the signed chunk hashes do not belong to the signed file hash")
             self._is_verified = found.file == config.sha256 and stored is not None
             return file
         await self._disk.run(store.clear_incoming)
@@ -195,7 +197,7 @@ class Transfer:
             self._report(Kind.STORED_CHUNK, f"the stored model of round {stored.round} has changed")
             await self._disk.run(store.withdraw, stored.folder, found is not None)
             self._emit(Changed.STATUS)
-        return await self._open()
+        return await self._open_file()
 
     async def _fetch(self, file: ChunkFile) -> None:
         with self._open_download(file, self.target) as self._download:
@@ -212,7 +214,7 @@ class Transfer:
         found = await asyncio.to_thread(chunks.digest_file, file.path, self._config.chunk_size)
         file.compare_disk(found.chunks)
         if not file.missing and found.file != self._config.sha256:
-            raise _Hopeless("every chunk matches its signed hash, but the whole file does not")
+            raise _HashesDisagree("every chunk matches its signed hash, but the whole file does not")
         for index in list(chunks.members(file.missing))[:REPORTED_BAD_CHUNKS]:
             self._report(Kind.STORED_CHUNK, "it changed on disk before the whole-file check", index)
         self._emit(Changed.OFFER)

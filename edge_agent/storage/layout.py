@@ -70,12 +70,18 @@ class ModelFolder:
     def find_model(self) -> Seal | None:
         """The file that has the model's bytes, if one has."""
         seal = self.read_seal()
+        unreadable = None
         for name in [seal.name] if seal else sorted(os.listdir(self.path)):
-            found = Seal.of(self.path / name)
-            if not found or (seal and found.size != seal.size):
-                continue
-            if found == seal or _hash_once(self.path, found) == self.sha256:
-                return found
+            try:
+                found = Seal.of(self.path / name)
+                if not found or (seal and found.size != seal.size):
+                    continue
+                if found == seal or _hash_once(self.path, found) == self.sha256:
+                    return found
+            except PermissionError as error:  # It may only be somebody's private file beside the model.
+                unreadable = error
+        if unreadable:
+            raise unreadable
         return None
 
     def lock(self, *, exclusive: bool) -> int | None:

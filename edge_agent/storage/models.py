@@ -113,5 +113,6 @@ def hold(folder: ModelFolder) -> Model | None:
             return None
         model = Model(folder.path / seal.name, folder.round, folder.sha256.hex())
         undo.callback(_holds.pop, id(model))
-        _holds[id(model)] = weakref.finalize(model, undo.pop_all().close)
+        let_go = undo.pop_all().close
+        _holds[id(model)] = weakref.finalize(model, let_go)
         return model

@@ -18,6 +18,7 @@ from treecast_core.protocol.messages import RoundConfig
 from treecast_core.system.files import PRIVATE, SHARED, SHARED_FOLDER, set_mode, sync
 
 KEPT_MODELS = 2
+SLACK_BYTES = 1 << 20  # A disk may be full although it counts this much as free.
 GROUP_READ_ONLY = 0o440
 
 
@@ -67,12 +68,12 @@ class Store:
     @property
     def _incoming(self) -> Path:
         """Beside `models/`, or inside it if that is a disk of its own, because a rename cannot leave its disk."""
-        try:
-            os.rename(self.folder / "\n", self.folder / MODELS_FOLDER / "\n")  # Linux compares the mounts first.
-        except OSError as error:
-            if error.errno == errno.EXDEV:
-                return self.folder / MODELS_FOLDER / ".incoming"
-        return self.folder / "incoming"
+        models = self.folder / MODELS_FOLDER
+        return (
+            models / ".incoming"
+            if models.exists() and _is_other_disk(models, self.folder)
+            else self.folder / "incoming"
+        )
 
     def partial(self, sha256: bytes) -> Path:
         return self._incoming / f"{sha256.hex()}.part"
@@ -103,7 +104,7 @@ class Store:
 
     def _duplicate(self, model: StoredModel, partial: Path) -> None:
         try:
-            with self._changing_links(model.sha256):
+            with self._resealing(model.sha256):
                 os.link(model.path, partial)
         except OSError:  # Some disks, such as exFAT ones, have no hard links.
             shutil.copyfile(model.path, partial)
@@ -117,7 +118,7 @@ class Store:
             return path
         _make_group_folder(folder.path)
         # Readers wait until it has its seal, or they would have to hash it.
-        with _locked(folder), self._changing_links(config.sha256):
+        with _locked(folder), self._resealing(config.sha256):
             set_mode(verified, GROUP_READ_ONLY)
             verified.rename(path)
             self._seal(folder, path)
@@ -130,8 +131,8 @@ class Store:
             self.add(folder, seal)
 
     @contextmanager
-    def _changing_links(self, sha256: bytes) -> Iterator[None]:
-        """Rounds of one model share a file, and a change to one of its links would break the others' seals."""
+    def _resealing(self, sha256: bytes) -> Iterator[None]:
+        """Rounds of one model share a file, and a change to one of its hard links would break the others' seals."""
         intact = [model for model in self.models if model.sha256 == sha256 and model.folder.is_unchanged(model.seal)]
         yield
         for model in intact:
@@ -156,6 +157,8 @@ class Store:
                 else:
                     path.unlink()
             if folder.path.exists():
+                if _is_held(folder):  # The hold is on the folder, and must cover the mended model too.
+                    return
                 folder.path.rmdir()  # If users' files keep it there, the seal stays to tell that they are no model.
             folder.seal_path.unlink(missing_ok=True)
 
@@ -175,10 +178,14 @@ class Store:
             orphan.seal_path.unlink()
         return self.models != before
 
-    def make_room(self, size: int) -> bool:
-        """Deletes the oldest model that can be spared, if the spare ones could make room. Returns whether it did."""
-        spares = self.models[1:]
-        if self._free_bytes() + sum(model.seal.size for model in spares) < size:
+    def make_room(self, error: OSError, size: int) -> bool:
+        """Deletes the oldest model that can be spared, if that could cure the error. Returns whether it did."""
+        free = self._free_bytes()
+        if not is_disk_full(error) or (error.errno == errno.ENOSPC and free >= size + SLACK_BYTES):
+            return False  # What is full is another disk than the models'.
+        spares = [model for model in self.models[1:] if not _is_held(model.folder)]
+        sizes = {model.path.stat().st_ino: model.seal.size for model in spares}  # Hard links share their space.
+        if free + sum(sizes.values()) < size:
             return False
         return any(self._delete(model.folder) for model in reversed(spares))
 
@@ -196,7 +203,7 @@ class Store:
 
     def _delete(self, folder: ModelFolder) -> bool:
         """A model's folder goes with it, or what users derive from each model would fill the disk."""
-        with _locked(folder) as is_ours, self._changing_links(folder.sha256):
+        with _locked(folder) as is_ours, self._resealing(folder.sha256):
             if is_ours:
                 self.models = [model for model in self.models if model.folder != folder]
                 shutil.rmtree(folder.path, ignore_errors=True)
@@ -212,6 +219,17 @@ def _locked(folder: ModelFolder) -> Iterator[bool]:
     finally:
         if lock is not None:
             os.close(lock)
+
+
+def _is_other_disk(one: Path, other: Path) -> bool:
+    """A bind mount has its source's device number. So we also try to rename a file that does not exist from one to the
+    other: Linux refuses a rename between mounts before it looks for the file."""
+    try:
+        os.rename(one / ".no-such-file", other / ".no-such-file")
+    except OSError as error:
+        if error.errno == errno.EXDEV:
+            return True
+    return one.stat().st_dev != other.stat().st_dev
 
 
 def _is_held(folder: ModelFolder) -> bool:

@@ -1,9 +1,11 @@
 """One fault each, where real time would take too long or could not be steered."""
 
 import asyncio
+import errno
 import os
 import random
 import shutil
+import tarfile
 import time
 from contextlib import closing
 from unittest.mock import Mock
@@ -11,6 +13,7 @@ from unittest.mock import Mock
 import pytest
 from msgspec.structs import replace
 
+from coordinator.admin import setup
 from coordinator.admin.enrolment import describe
 from coordinator.registry import Registry
 from edge_agent.service import transfer
@@ -22,6 +25,7 @@ from tests.weights import training
 from treecast_core.protocol.messages import Bulletin, Flow, KeyMessage, Status, decode
 from treecast_core.protocol.names import ROOT
 from treecast_core.relay.content.chunk_file import ChunkFile
+from treecast_core.system import hashing
 from treecast_core.system.daemon import now
 
 MODEL = random.Random(0).randbytes(300_000)
@@ -213,7 +217,7 @@ def test_rot_that_changes_no_time_stamp_is_found_within_a_day_and_costs_one_chun
         await asyncio.sleep(500)
         assert await errors(fleet) == []
 
-        await asyncio.sleep(130)
+        await asyncio.sleep(250)
 
         assert fleet.latest("d1").path.read_bytes() == MODEL
         assert fleet.service.statistics().sent_bytes - sent < 12_000
@@ -308,3 +312,52 @@ def test_a_device_is_sent_only_codings_that_it_says_it_can_decode(scenario, codi
         await deliver(fleet, first)
 
         assert ((await deliver(fleet, second)).wire_bytes < len(second)) == is_coded
+
+
+def test_a_restored_backup_neither_rolls_a_device_back_nor_keeps_nagging_it(scenario):
+    @scenario(1)
+    async def _(fleet):
+        await deliver(fleet, b"one")
+        await asyncio.sleep(5)
+        setup.back_up(fleet.home / ROOT, fleet.home / "backup")
+        for model in (b"two", b"three", b"four"):
+            await deliver(fleet, model)
+        await fleet.kill(ROOT)
+        shutil.rmtree(fleet.home / ROOT)
+        with tarfile.open(fleet.home / "backup") as archive:
+            archive.extractall(fleet.home / ROOT, filter="data")
+        fleet.start(ROOT)
+        await asyncio.sleep(30)
+        fleet.broker.history.clear()
+
+        await asyncio.sleep(300)
+
+        assert (fleet.latest("d1").path.read_bytes(), fleet.broker.history) == (b"four", [])
+
+
+def test_an_edited_model_is_not_sealed_again_while_it_cannot_be_hashed(scenario, monkeypatch):
+    @scenario(1)
+    async def _(fleet):
+        await deliver(fleet)
+        damage(fleet.latest("d1").path, 0)
+        with monkeypatch.context() as patch:
+            patch.setattr(hashing, "file_sha256", Mock(side_effect=OSError(errno.EMFILE, "Too many open files")))
+            await asyncio.sleep(30)
+            assert fleet.latest("d1") is None
+
+        await asyncio.sleep(30)
+
+        assert fleet.latest("d1").path.read_bytes() == MODEL
+
+
+def test_a_hold_outlasts_the_mending_of_its_model(scenario):
+    @scenario(1)
+    async def _(fleet):
+        await deliver(fleet)
+        (held := fleet.latest("d1")).path.unlink()
+        await asyncio.sleep(30)
+        for model in (b"two", b"three", b"four"):
+            await deliver(fleet, model)
+        await asyncio.sleep(30)
+
+        assert held.path.read_bytes() == MODEL

@@ -12,7 +12,7 @@ from treecast_core.protocol.trust import Target, Trust
 from treecast_core.relay.content.chunk_file import ChunkFile, FindBase
 from treecast_core.relay.events import ProbeMeasured, RelayEvent
 from treecast_core.relay.links import LinkPool
-from treecast_core.relay.receiving.download import Download, Surroundings
+from treecast_core.relay.receiving.download import Download, DownloadContext
 from treecast_core.relay.sending.upload import FindOffer, Upload
 from treecast_core.relay.wire import frames
 from treecast_core.relay.wire.link import Link, Transport
@@ -52,7 +52,7 @@ class Relay:
         self.links = LinkPool(transport, trust.is_revoked, self)
         self.upload = Upload(trust.check_ticket, find_offer, find_base, emit, cache_bytes, upload_limit)
         self._emit = emit
-        self._surroundings = Surroundings(
+        self._download_context = DownloadContext(
             self.links, itertools.count(), find_base, self.upload.forward, self.upload.review, emit
         )
         self._downloads: list[Download] = []
@@ -67,7 +67,7 @@ class Relay:
 
     @contextmanager
     def download(self, file: ChunkFile, target: Target, root: Callable[[], Addresses]) -> Iterator[Download]:
-        download = Download(self._surroundings, file, target, root)
+        download = Download(self._download_context, file, target, root)
         self._downloads.append(download)
         self._has_work.set()
         try:

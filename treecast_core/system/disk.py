@@ -14,5 +14,5 @@ class Disk(ThreadPoolExecutor):
         super().__init__(max_workers=1)
 
     def run(self, job: Callable[[*Arguments], T], *arguments: *Arguments) -> asyncio.Future[T]:
-        """The job takes its turn from this call on, whether or not anyone waits for it."""
+        """The job takes its turn from this call on, awaited or not. Cancelling drops it only if it has not begun."""
         return asyncio.get_running_loop().run_in_executor(self, job, *arguments)

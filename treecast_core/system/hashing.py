@@ -13,10 +13,15 @@ def file_sha256(path: Path) -> bytes:
 
 
 def is_damaged(path: Path, expected: bytes) -> bool:
-    """Reads the disk itself, since a copy in the kernel's cache would hide rot."""
+    """Reads the disk itself, since a copy in the kernel's cache would hide rot.
+
+    Raises OSError if the process is too short of something to tell.
+    """
     try:
         with path.open("rb") as file:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
         return file_sha256(path) != expected
     except OSError as error:
-        return not is_shortage(error)
+        if is_shortage(error):
+            raise
+        return True

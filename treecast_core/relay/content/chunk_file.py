@@ -42,7 +42,7 @@ FindBase = Callable[[bytes], Path | None]
 class ChunkFile:
     def __init__(self, config: RoundConfig, path: Path, disk: Disk) -> None:
         self.config = config
-        self.path = path  # Only the disk's thread uses or changes it, so a rename never races with a read.
+        self.path = path  # It changes only on the disk's thread, so a rename never races with a load.
         self.hashes: bytes | None = None
         self.have = 0
         self._disk = disk

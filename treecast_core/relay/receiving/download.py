@@ -24,7 +24,7 @@ DECODE_BATCH_BYTES = 512 << 10
 
 
 @dataclass(frozen=True)
-class Surroundings:
+class DownloadContext:
     """What all of a relay's downloads share."""
 
     links: LinkPool
@@ -44,14 +44,16 @@ class _Stream:
 
 
 class Download:
-    def __init__(self, around: Surroundings, file: ChunkFile, target: Target, root: Callable[[], Addresses]) -> None:
+    def __init__(
+        self, context: DownloadContext, file: ChunkFile, target: Target, root: Callable[[], Addresses]
+    ) -> None:
         self.wire_bytes = 0
-        self._links, self._stream_ids, self._emit = around.links, around.stream_ids, around.emit
-        self._forward_chunk, self._forward_hashes = around.forward_chunk, around.forward_hashes
+        self._links, self._stream_ids, self._emit = context.links, context.stream_ids, context.emit
+        self._forward_chunk, self._forward_hashes = context.forward_chunk, context.forward_hashes
         self._file, self._target, self._root_addresses = file, target, root
         self._subscriptions = Subscriptions(file, self._links, target.place)
-        self._decoder = Decoder(file.config, file.is_genuine, around.find_base)
-        self._open: dict[str, _Stream] = {}  # By parent.
+        self._decoder = Decoder(file.config, file.is_genuine, context.find_base)
+        self._streams: dict[str, _Stream] = {}  # By parent.
         self._former: dict[str, _Stream] = {}  # What was already on its way when we left a parent is still of use.
         self._undecoded: deque[tuple[_Stream, frames.Chunk]] = deque()
         self._may_decode = asyncio.Event()
@@ -69,16 +71,19 @@ class Download:
 
     def follow(self, target: Target) -> None:
         self._target = target
+        refused, was_asking = len(self._decoder.refused), bool(self._streams)
         for offered in target.place.codings:
             self._decoder.allow(offered)
         self._apply(self._subscriptions.follow(target.place, now()))
+        if was_asking and len(self._decoder.refused) > refused:  # Chunks in that coding may be on their way.
+            self.ask_again()
 
     def ask_again(self) -> None:
         """Some chunks that our parents have sent are missing after all."""
         self._apply(self._subscriptions.subscribe(now(), again=True))
 
     def close(self) -> None:
-        self._apply([Leave(peer) for peer in self._open])
+        self._apply([Leave(peer) for peer in self._streams])
 
     # Acting
 
@@ -95,12 +100,12 @@ class Download:
                     self._emit(action)
 
     def _ask(self, ask: Ask) -> None:
-        if not (stream := self._open.get(ask.peer)):
+        if not (stream := self._streams.get(ask.peer)):
             if not (link := self._links.get(ask.peer)):
                 return
             link.meter.restart()
             link.reader.limit = frames.MAX_DATA_FRAME
-            stream = self._open[ask.peer] = _Stream(next(self._stream_ids), link, ReceiveWindow(0))
+            stream = self._streams[ask.peer] = _Stream(next(self._stream_ids), link, ReceiveWindow(0))
         file, place = self._file, self._target.place
         stream.link.meter.expect(now())
         stream.window.size = WINDOW_BYTES * max(1, ask.chunks.bit_count()) // file.config.chunks
@@ -118,7 +123,7 @@ class Download:
         stream.link.send(request)
 
     def _leave(self, leave: Leave) -> None:
-        if stream := self._open.pop(leave.peer, None):
+        if stream := self._streams.pop(leave.peer, None):
             stream.is_open = False
             self._former[leave.peer] = stream
             stream.link.send(frames.Unsubscribe(stream.id))
@@ -131,14 +136,14 @@ class Download:
         self._apply(self._subscriptions.on_linked(link.peer, now()))
 
     def on_close(self, link: Link, offence: str) -> None:
-        if (stream := self._open.get(link.peer)) and stream.link is link:
+        if (stream := self._streams.get(link.peer)) and stream.link is link:
             self._apply(self._subscriptions.on_link_closed(link.peer, offence, now()))
 
     def on_dial_failed(self, peer: str, why: str) -> None:
         self._apply(self._subscriptions.on_dial_failed(peer, why, now()))
 
     def on_frame(self, link: Link, frame: frames.Chunk | frames.Hashes | frames.Decline) -> None:
-        known = (table.get(link.peer) for table in (self._open, self._former))
+        known = (table.get(link.peer) for table in (self._streams, self._former))
         if not (stream := next((each for each in known if each and each.id == frame.stream), None)):
             return
         if stream.is_open:
@@ -226,13 +231,13 @@ class Download:
 
     def _on_written(self) -> None:
         self._may_decode.set()
-        for stream in self._open.values():
+        for stream in self._streams.values():
             self._grant(stream)
 
     # Judging the parents
 
     def tick(self, *, we_were_late: bool) -> None:
-        for peer, stream in self._open.items():
+        for peer, stream in self._streams.items():
             link = stream.link
             self._subscriptions.on_measured(peer, link.last_heard, link.meter.recent_rate, link.round_trip)
         if we_were_late or self._file.is_congested or self._undecoded:
@@ -241,7 +246,7 @@ class Download:
 
     def overdue_after(self) -> dict[Link, float]:
         overdue = self._subscriptions.overdue_after()
-        return {stream.link: overdue[peer] for peer, stream in self._open.items() if peer in overdue}
+        return {stream.link: overdue[peer] for peer, stream in self._streams.items() if peer in overdue}
 
     def unlinked_flows(self) -> list[Flow]:
         return self._subscriptions.unlinked_flows(now())

@@ -79,6 +79,8 @@ class Upload:
         stream = queue.streams.get(frame.stream)
         match frame:
             case frames.Subscribe():
+                if len(frame.ticket.payload) > frames.MAX_CONTROL_FRAME:  # The link may allow large frames, for chunks.
+                    raise Untrusted("its ticket is over the limit")
                 if not stream:
                     if len(queue.streams) >= frames.MAX_STREAMS:
                         raise Untrusted(f"it opened more than {frames.MAX_STREAMS} streams")
@@ -102,7 +104,8 @@ class Upload:
 
     def _end(self, stream: SendStream) -> None:
         stream.suspend()
-        del self._queue_of.pop(stream).streams[stream.request.stream]
+        queue = self._queue_of.pop(stream)
+        del queue.streams[stream.request.stream]
 
     def on_close(self, link: Link) -> None:
         if queue := self._queues.get(link):
@@ -130,7 +133,9 @@ class Upload:
         except Untrusted:
             return  # It gets nothing, but it may be honest, and ahead of us in a key rotation.
         offer = self._find_offer(place.round)
-        if isinstance(offer, Offer) and offer.admits(place):
+        # Each stream that is served costs memory, and no child needs two for one round.
+        is_second = any(other.file and other.file.config.round == place.round for other in queue.streams.values())
+        if isinstance(offer, Offer) and offer.admits(place) and not is_second:
             stream.serve(offer.file, place, self._choose_coding(place, stream.request) if offer.may_encode else None)
             link.pace(queue.pacing_rate)
             self._scheduler.add(queue, now())

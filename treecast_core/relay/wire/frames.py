@@ -16,7 +16,7 @@ from treecast_core.protocol.messages import MAX_CHUNK_BYTES, MAX_CHUNKS, Count, 
 HEARTBEAT_SECONDS = 0.5
 MAX_CONTROL_FRAME = 64 << 10
 MAX_DATA_FRAME = MAX_CHUNK_BYTES + 64  # Allowed only from a peer that we asked for chunks.
-MAX_STREAMS = 256  # In each direction of a link.
+MAX_STREAMS = 64  # In each direction of a link.
 CHUNK_OVERHEAD_BYTES = 256  # What Python spends on a chunk, which matters for those that code to almost nothing.
 
 

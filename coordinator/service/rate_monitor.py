@@ -24,7 +24,7 @@ COUNT_SECONDS = 0.5
 BUFFERED_BYTES = 64 << 10  # Of what a link was given, about this much may not have left yet.
 
 
-class Measuring:
+class RateMonitor:
     def __init__(self, fleet: Fleet, rounds: Rounds, root: Relay) -> None:
         self._fleet, self._rounds, self._root = fleet, rounds, root
         self._rates = LinkRates(fleet, lambda: root.upload.peak_rate)
