@@ -26,6 +26,7 @@ class Fleet:
         self.coordinator = Coordinator(home / "c")
         self.ids = {host: f"d{host:03}" for host in net.hosts if host}
         self.processes = {}
+        self.wire_bytes = 0  # What all devices received in the last `publish`.
 
     def cli(self, command, *words, **options):
         return self.net.run(0, BIN / "treecast", command, "--dir", self.home / "c", *words, **options).stdout
@@ -61,6 +62,7 @@ class Fleet:
         result = json.loads(self.cli("publish", path, "--json", *options))
         seconds = time.perf_counter() - began
         self.check(path, result["delivered"])
+        self.wire_bytes = result["wire_bytes"]
         return seconds
 
     def publish_from_python(self, path):

@@ -35,6 +35,21 @@ def cnn():
 
 
 @case
+def same_difference():
+    """Where the lead comes from. libtorrent is handed as many bytes as our coding leaves, and need not decode them."""
+    before, model = training.models("cnn-float32")[-2:]
+    with Net(uniform(32)) as net, running(net) as fleet:
+        fleet.publish(before)
+        seconds = fleet.publish(model)
+        difference = fleet.wire_bytes / len(fleet.ids)
+        swarm = rivals.best_swarm(net, fleet.random_file(difference))
+    beside = f"{seconds:.2f} s; libtorrent {swarm:.2f} s for {difference / 1e6:.1f} MB"
+    yield Figure(
+        "CNN, float32, with libtorrent carrying our difference", swarm / seconds, "x libtorrent", beside=beside
+    )
+
+
+@case
 def minilm():
     yield _race("MiniLM, float32 (91 MB), 8 devices", "minilm-float32", 8, 3.5)
 

@@ -1,13 +1,12 @@
 """Unequal links, NAT, sites and limits."""
 
-import random
 import time
 from dataclasses import replace
 
 from bench import rivals
 from bench.cases.broadcast import OF_BOUND
 from bench.fleet import running
-from bench.net import Link, Net, behind_nat, bound, mixed, sites, uniform
+from bench.net import Link, Net, behind_nat, bound, mixed, scattered, sites, uniform
 from bench.results import Figure, case
 
 
@@ -29,11 +28,10 @@ def unequal_links():
 
 @case
 def other_fleets():
-    rng = random.Random(7)
-    scattered = [Link(15), *(Link(round(rng.lognormvariate(1.8, 0.8), 1), nat=rng.random() < 0.2) for _ in range(24))]
-    with Net(scattered) as net, running(net) as fleet:
-        times = [seconds / bound(scattered, 7e6) for seconds in _rounds(fleet, 7e6, 3)]
-        swarm = rivals.best_swarm(net, fleet.random_file(7e6)) / bound(scattered, 7e6)
+    links = scattered(24, seed=7)
+    with Net(links) as net, running(net) as fleet:
+        times = [seconds / bound(links, 7e6) for seconds in _rounds(fleet, 7e6, 3)]
+        swarm = rivals.best_swarm(net, fleet.random_file(7e6)) / bound(links, 7e6)
     what = "24 scattered uplinks, a fifth behind NAT, 7 MB, third round"
     yield Figure(what, times[2], OF_BOUND, beside=f"first round {times[0]:.2f}, libtorrent {swarm:.2f}")
     far = [replace(link, delay_ms=10) for link in mixed(12, root=20)]
