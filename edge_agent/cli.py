@@ -8,6 +8,7 @@ from edge_agent.storage.models import Models
 from treecast_core.errors import TreecastError, UsageError
 from treecast_core.system.cli import Commands, Seconds, command_line, folder_option, say
 from treecast_core.system.files import AGENT
+from treecast_core.system.imports import deferring
 
 with_folder = folder_option(AGENT)
 
@@ -22,7 +23,8 @@ def main() -> None:
 @with_folder
 def run(folder: Path) -> None:
     """Run the agent."""
-    from edge_agent.service.main import serve
+    with deferring("urllib.request"):  # paho wants it only for proxies, and it takes 1.7 MiB.
+        from edge_agent.service.main import serve
     from treecast_core.system import daemon
 
     daemon.run(lambda: serve(folder))

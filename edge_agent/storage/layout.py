@@ -14,8 +14,6 @@ from dataclasses import astuple, dataclass
 from functools import lru_cache
 from pathlib import Path
 
-from treecast_core.system.hashing import file_sha256
-
 MODELS_FOLDER = "models"
 SEALS_FOLDER = "seals"
 
@@ -103,6 +101,8 @@ class ModelFolder:
 
 @lru_cache(maxsize=256)
 def _hash_once(folder: Path, seal: Seal) -> bytes:
+    from treecast_core.system.hashing import file_sha256  # It loads OpenSSL, which most readers never need.
+
     return file_sha256(folder / seal.name)
 
 

@@ -87,7 +87,7 @@ elif fault == "has a bare kernel":
 elif fault == "keeps alive briefly":
     from treecast_core.protocol import mqtt_connection
 
-    mqtt_connection.KEEP_ALIVE_SECONDS, mqtt_connection.HANDSHAKE_SECONDS = 2, 0.9
+    mqtt_connection.KEEP_ALIVE_SECONDS, mqtt_connection.CHECK_SECONDS = 2, 0.9
 else:
     sys.exit(f"unknown fault {fault}")
 main()

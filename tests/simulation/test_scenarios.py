@@ -340,6 +340,7 @@ def test_an_edited_model_is_not_sealed_again_while_it_cannot_be_hashed(scenario,
     async def _(fleet):
         await deliver(fleet)
         damage(fleet.latest("d1").path, 0)
+        assert fleet.latest("d1") is None
         with monkeypatch.context() as patch:
             patch.setattr(hashing, "file_sha256", Mock(side_effect=OSError(errno.EMFILE, "Too many open files")))
             await asyncio.sleep(30)

@@ -1,3 +1,4 @@
+import os
 import socket
 import stat
 import subprocess
@@ -109,3 +110,14 @@ def test_the_two_ends_never_import_each_other_and_the_agent_stays_light():
         names = {line[1].split(".")[0] for line in lines if len(line) > 1 and line[0] in ("import", "from")}
         assert "treecast_core" in names
         assert not names & set(banned)
+
+
+def test_a_running_agent_does_not_load_what_paho_needs_only_for_proxies(make_fleet):
+    fleet = make_fleet(1)
+    fleet.kill("d1")
+    fleet.start_agent("d1", env=os.environ | {"PYTHONPROFILEIMPORTTIME": "1"})
+
+    fleet.wait_online().send(b"model")
+
+    imported = (fleet.home / "d1.log").read_text()
+    assert ("paho.mqtt.client" in imported, "http.client" in imported) == (True, False)

@@ -1,15 +1,17 @@
 """The broker, as both ends see it: a connection that is made again whenever it ends."""
 
 import asyncio
+import functools
 import itertools
 import logging
 import random
 import socket
 import ssl
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Protocol
 
-from treecast_core.protocol.mqtt_connection import Connection, Listener, Session
+from treecast_core.protocol.mqtt_connection import HANDSHAKE_SECONDS, Connection, Listener, Session
 from treecast_core.protocol.mqtt_queue import Publish
 from treecast_core.protocol.mqtt_reasons import explain_error
 from treecast_core.system import routes, sockets
@@ -23,7 +25,6 @@ log = logging.getLogger(__name__)
 
 MAX_RETRY_SECONDS = 30
 CONNECT_SECONDS = 5
-TLS_SECONDS = 8
 SETTLED_SECONDS = 3  # Clones throw each other out sooner than this, and so keep backing off.
 
 
@@ -83,8 +84,8 @@ class MqttBroker:
                     down_since, network = now(), present
                     break
 
-    def _network(self) -> tuple[set[str], str | None]:
-        return set(routes.local_hosts()), self._last_route.source() if self._last_route else None
+    def _network(self) -> tuple[frozenset[str], str | None]:
+        return _local_hosts(int(now())), self._last_route.source() if self._last_route else None
 
     async def _connect_once(self, host: str, session: Session, listener: Listener) -> bool:
         """Runs one connection to its end, and leaves the cause in `problem`. Returns whether it was accepted."""
@@ -106,11 +107,28 @@ class MqttBroker:
     async def _secure(self, plain: socket.socket, host: str) -> tuple[ssl.SSLSocket, routes.Route]:
         with plain:
             remote = plain.getpeername()  # Later it would fail if the broker had refused us, and hide the reason.
-            async with sockets.answer_within(TLS_SECONDS):
-                sock = await shake_hands(self._tls, plain, server_hostname=host)
+            async with sockets.answer_within(HANDSHAKE_SECONDS):
+                with plain.dup() as same:  # TLS takes `plain` over. A route that is lost must end the long wait.
+                    route = routes.Route(same, remote)
+                    route.watch(lambda _fault: _stop_reading(same))
+                    try:
+                        sock = await shake_hands(self._tls, plain, server_hostname=host)
+                    finally:
+                        route.unwatch()
         return sock, routes.Route(sock, remote)
 
     def _report(self, problem: str) -> None:
         if problem and problem != self.problem:
             log.warning("%s", problem[0].upper() + problem[1:])
         self.problem = problem
+
+
+def _stop_reading(sock: socket.socket) -> None:
+    with suppress(OSError):
+        sock.shutdown(socket.SHUT_RD)
+
+
+@functools.lru_cache(maxsize=1)
+def _local_hosts(_second: int) -> frozenset[str]:
+    """They are listed once a second at most, however many connections a process has."""
+    return frozenset(routes.local_hosts())

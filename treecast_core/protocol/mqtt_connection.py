@@ -25,7 +25,9 @@ from treecast_core.system.settings import BrokerSettings
 log = logging.getLogger(__name__)
 
 KEEP_ALIVE_SECONDS = 60  # Costs under 1 MB a day.
-HANDSHAKE_SECONDS = 10
+# After a restart a whole fleet waits for its turn at the broker. Giving up early would waste the work done for it.
+HANDSHAKE_SECONDS = 60
+CHECK_SECONDS = 10
 MAX_WINDOW = 2000
 NO_KEY = "the broker sends no key: its ACL denies it (see docs/own-broker.md), or the coordinator is away"
 QUEUE_FULL = "too many publishes wait for the broker, so some are dropped; raise broker.publish_rate"
@@ -86,14 +88,16 @@ class Connection:
 
     async def run(self, host: str, route: Route) -> str:
         """Returns why it ended."""
+        deadline = now() + HANDSHAKE_SECONDS
         try:
             self._client.connect(host, self._settings.port, KEEP_ALIVE_SECONDS)
             self._loop.add_reader(self._socket.fileno(), self._read)
             route.watch(self._end)
-            while not (await asyncio.wait([self._ended], timeout=HANDSHAKE_SECONDS))[0]:
+            while not (await asyncio.wait([self._ended], timeout=CHECK_SECONDS))[0]:
                 self._client.loop_misc()
                 if not self.is_up:
-                    self._end("it does not answer")
+                    if now() > deadline:
+                        self._end("it does not answer")
                 elif self._queue.is_stuck(now()):
                     self._end("it does not acknowledge our publishes; lower broker.publish_rate")
                 elif not self._has_key and not self._problem:  # MQTT 3.1.1 denies in silence, as Mosquitto does reads.
