@@ -22,7 +22,17 @@ from treecast_core.relay.wire.opening import Opener
 from treecast_core.system import daemon, sockets
 from treecast_core.system.bundle import device_credentials
 
-START_SECONDS = 0.002
+PARALLEL_DIALS = 16
+
+
+class PatientBroker(MqttBroker):
+    """Real devices each have a processor for their handshake. These share one, so they take turns."""
+
+    turns = asyncio.Semaphore(PARALLEL_DIALS)
+
+    async def dial(self, host):
+        async with self.turns:
+            return await super().dial(host)
 
 
 class Light:
@@ -30,7 +40,7 @@ class Light:
         chosen, self.credentials = settings.load(folder), device_credentials(folder)
         self._trust = Trust(chosen.fleet, self.credentials.fingerprint(), bytes.fromhex(chosen.signing_key))
         self._id, self._topics, self._address, self._on_round = chosen.id, Topics(chosen.fleet), address, on_round
-        self._broker = MqttBroker(
+        self._broker = PatientBroker(
             chosen.fleet, chosen.broker, lambda: ["127.0.0.1"], self.credentials.broker_context(chosen.broker)
         )
         self._instance, self._epoch, self._held = os.urandom(8), b"", ()
@@ -67,8 +77,9 @@ async def _answer_dials(listener, lights, tasks):
     """Each light has a loopback address of its own, so the coordinator finds it reachable and plans real trees."""
 
     async def answer(sock):
+        light = lights[str(sockets.parse_ip(sock.getsockname()[0]))]
         with suppress(OSError):
-            (await Opener(lights[str(sockets.parse_ip(sock.getsockname()[0]))].credentials).accept(sock)).close()
+            (await Opener(light.credentials).accept(sock)).close()
 
     while True:
         tasks.create_task(answer(await sockets.accept(listener)))
@@ -85,13 +96,13 @@ async def _main(folders):
             for light in lights.values():
                 asyncio.get_running_loop().call_later(2, light.report)
 
+    for index, folder in enumerate(folders):
+        host = str(ipaddress.ip_address("127.1.0.1") + index)
+        lights[host] = Light(Path(folder), (host, listener.getsockname()[1]), on_round)
     async with asyncio.TaskGroup() as tasks:
         tasks.create_task(_answer_dials(listener, lights, tasks))
-        for index, folder in enumerate(folders):
-            host = str(ipaddress.ip_address("127.1.0.1") + index)
-            lights[host] = Light(Path(folder), (host, listener.getsockname()[1]), on_round)
-            tasks.create_task(lights[host].run())
-            await asyncio.sleep(START_SECONDS)
+        for light in lights.values():
+            tasks.create_task(light.run())
 
 
 if __name__ == "__main__":

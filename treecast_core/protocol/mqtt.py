@@ -91,8 +91,7 @@ class MqttBroker:
         """Runs one connection to its end, and leaves the cause in `problem`. Returns whether it was accepted."""
         address = host, self._settings.port
         try:
-            plain = await sockets.connect_for_control(address, CONNECT_SECONDS)
-            sock, self._last_route = await self._secure(plain, host)
+            sock, self._last_route = await self.dial(host)
             with sock:
                 self.local_host = sock.getsockname()[0]
                 self._connection = Connection(sock, self._fleet, self._settings, session, listener, self._report)
@@ -104,8 +103,8 @@ class MqttBroker:
         self._report(f"{'lost' if accepted else 'cannot connect to'} the broker at {sockets.show(address)}: {why}")
         return accepted
 
-    async def _secure(self, plain: socket.socket, host: str) -> tuple[ssl.SSLSocket, routes.Route]:
-        with plain:
+    async def dial(self, host: str) -> tuple[ssl.SSLSocket, routes.Route]:
+        with await sockets.connect_for_control((host, self._settings.port), CONNECT_SECONDS) as plain:
             remote = plain.getpeername()  # Later it would fail if the broker had refused us, and hide the reason.
             async with sockets.answer_within(HANDSHAKE_SECONDS):
                 with plain.dup() as same:  # TLS takes `plain` over. A route that is lost must end the long wait.
