@@ -19,6 +19,7 @@ test: .venv/installed-dev
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy
+	.venv/bin/python -m compileall -q treecast_core coordinator edge_agent  # The tests start hundreds of processes.
 	PYTHONHASHSEED=0 .venv/bin/pytest -q -n 3
 
 test-slow: .venv/installed-dev test-pythons

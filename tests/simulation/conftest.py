@@ -4,7 +4,7 @@ from contextlib import closing
 
 import pytest
 
-from tests.simulation.world import VirtualLoop
+from tests.simulation.world import FakeWorker, VirtualLoop
 
 
 @pytest.fixture
@@ -16,6 +16,7 @@ def simulate(monkeypatch):
     monkeypatch.setattr(time, "time", lambda: 1e9 + loop.time())
     monkeypatch.setattr(time, "time_ns", lambda: int(time.time() * 1e9))
     monkeypatch.setattr("treecast_core.relay.node.return_free_memory", lambda: None)
+    monkeypatch.setattr("treecast_core.relay.node.WorkerThread", FakeWorker)
     with closing(loop):
         yield loop.run_until_complete
     assert crashes == []

@@ -65,6 +65,15 @@ class FakeDisk:
         return future
 
 
+class FakeWorker:
+    def __init__(self):
+        self._free_at = 0.0
+
+    def submit(self, job, on_done):
+        self._free_at = max(now(), self._free_at) + 0.001
+        later(self._free_at - now(), lambda: on_done(job()))
+
+
 def later(seconds, function, *arguments):
     asyncio.get_running_loop().call_later(seconds, function, *arguments)
 

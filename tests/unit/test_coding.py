@@ -1,8 +1,8 @@
-import asyncio
 import os
 import random
 import tempfile
 import zlib
+from types import SimpleNamespace
 
 import numpy
 import pytest
@@ -62,12 +62,16 @@ def test_a_coded_chunk_must_end_where_its_bytes_end(change):
 
 def test_a_coded_chunk_that_is_padded_inside_or_behind_is_the_senders_lie():
     config = RoundConfig("f", 1, 0, "m", 8192, bytes(32), 8192, bytes(32), bytes(32))
-    decoder, coded = Decoder(config, lambda _, data: data == bytes(8192), lambda _: None), coding.encode(bytes(8192), 4)
+    at_once = SimpleNamespace(submit=lambda job, on_done: on_done(job()))
+    decoder = Decoder(config, lambda _, data: data == bytes(8192), lambda _: None, at_once)
+    coded, results = coding.encode(bytes(8192), 4), []
     decoder.allow(how := Coding(4))
     empty_blocks = b"\0\0\0\xff\xff" * 2000
-    frames = [Chunk(0, 0, how.tag, 0, False, data) for data in (coded, coded + b"x", empty_blocks + coded)]
 
-    assert asyncio.run(decoder.decode(frames)) == [bytes(8192), Failure.BAD_CHUNK, Failure.BAD_CHUNK]
+    for data in (coded, coded + b"x", empty_blocks + coded):
+        decoder.submit([Chunk(0, 0, how.tag, 0, False, data)], results.extend)
+
+    assert results == [bytes(8192), Failure.BAD_CHUNK, Failure.BAD_CHUNK]
 
 
 def test_the_bytes_of_a_coding_never_change_under_its_id():

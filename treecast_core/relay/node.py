@@ -17,6 +17,7 @@ from treecast_core.relay.sending.upload import FindOffer, Upload
 from treecast_core.relay.wire import frames
 from treecast_core.relay.wire.link import Link, Transport
 from treecast_core.system.daemon import now, return_free_memory, wait_for
+from treecast_core.system.worker import WorkerThread
 
 TICK_SECONDS = 0.25
 LATE_SECONDS = 1.0
@@ -53,7 +54,14 @@ class Relay:
         self.upload = Upload(trust.check_ticket, find_offer, find_base, emit, cache_bytes, upload_limit)
         self._emit = emit
         self._download_context = DownloadContext(
-            self.links, itertools.count(), find_base, self.upload.forward, self.upload.review, emit
+            self.links,
+            itertools.count(),
+            find_base,
+            WorkerThread(),
+            self.upload.is_awaited,
+            self.upload.forward,
+            self.upload.review,
+            emit,
         )
         self._downloads: list[Download] = []
         self._to_probe: list[str] = []

@@ -1,9 +1,9 @@
 """One round's way in: carries out what `subscriptions` decides, and checks every chunk that comes of it."""
 
-import asyncio
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
 
 from treecast_core.errors import Untrusted
 from treecast_core.protocol.messages import Addresses, Flow, Kind, Peer
@@ -17,9 +17,11 @@ from treecast_core.relay.receiving.subscriptions import Action, Ask, Dial, Leave
 from treecast_core.relay.wire import frames
 from treecast_core.relay.wire.credit import ReceiveWindow
 from treecast_core.relay.wire.link import Link
-from treecast_core.system.daemon import now, wait_for
+from treecast_core.system.daemon import now
+from treecast_core.system.worker import Worker
 
 WINDOW_BYTES = 8 << 20  # For all stripes together. It fills 500 Mbit/s at a round trip of 100 ms.
+# Waking another thread costs half as much as decoding a chunk, so those that no child waits for go in batches.
 DECODE_BATCH_BYTES = 512 << 10
 
 
@@ -30,6 +32,8 @@ class DownloadContext:
     links: LinkPool
     stream_ids: Iterator[int]
     find_base: FindBase
+    worker: Worker
+    is_awaited: Callable[[ChunkFile, int], bool]
     forward_chunk: Callable[[ChunkFile, int, CodedChunk], None]
     forward_hashes: Callable[[], None]
     emit: Callable[[RelayEvent], None]
@@ -50,24 +54,22 @@ class Download:
         self.wire_bytes = 0
         self._links, self._stream_ids, self._emit = context.links, context.stream_ids, context.emit
         self._forward_chunk, self._forward_hashes = context.forward_chunk, context.forward_hashes
+        self._is_awaited = context.is_awaited
         self._file, self._target, self._root_addresses = file, target, root
         self._subscriptions = Subscriptions(file, self._links, target.place)
-        self._decoder = Decoder(file.config, file.is_genuine, context.find_base)
+        self._decoder = Decoder(file.config, file.is_genuine, context.find_base, context.worker)
         self._streams: dict[str, _Stream] = {}  # By parent.
         self._former: dict[str, _Stream] = {}  # What was already on its way when we left a parent is still of use.
         self._undecoded: deque[tuple[_Stream, frames.Chunk]] = deque()
-        self._may_decode = asyncio.Event()
+        self._batch_chunks = max(1, DECODE_BATCH_BYTES // file.config.chunk_size)
+        self._decoding = 0  # How many chunks the worker has.
+        self._is_decode_urgent = False
+        self._is_closed = False
 
     async def run(self) -> None:
         """Returns when every chunk is verified and written. Raises OSError if the disk fails."""
         self.follow(self._target)
-        try:
-            async with asyncio.TaskGroup() as tasks:
-                decoding = tasks.create_task(self._decode_forever())
-                await self._file.write_until_whole(self._on_written)
-                decoding.cancel()
-        except* OSError as errors:
-            raise errors.exceptions[0] from None
+        await self._file.write_until_whole(self._on_written)
 
     def follow(self, target: Target) -> None:
         self._target = target
@@ -83,6 +85,7 @@ class Download:
         self._apply(self._subscriptions.subscribe(now(), again=True))
 
     def close(self) -> None:
+        self._is_closed = True
         self._apply([Leave(peer) for peer in self._streams])
 
     # Acting
@@ -143,8 +146,10 @@ class Download:
         self._apply(self._subscriptions.on_dial_failed(peer, why, now()))
 
     def on_frame(self, link: Link, frame: frames.Chunk | frames.Hashes | frames.Decline) -> None:
-        known = (table.get(link.peer) for table in (self._streams, self._former))
-        if not (stream := next((each for each in known if each and each.id == frame.stream), None)):
+        stream = self._streams.get(link.peer)
+        if not stream or stream.id != frame.stream:
+            stream = self._former.get(link.peer)
+        if not stream or stream.id != frame.stream:
             return
         if stream.is_open:
             self._subscriptions.on_answer(link.peer)
@@ -179,10 +184,11 @@ class Download:
             self._consume(stream, frame)
         elif frame.coding:
             self._undecoded.append((stream, frame))
-            self._may_decode.set()
+            self._decode(is_urgent=self._is_awaited(self._file, frame.index))
         else:
             is_genuine = self._file.is_genuine(frame.index, frame.data)
             self._on_checked(stream, frame, frame.data if is_genuine else Failure.BAD_CHUNK)
+            self._decode()  # What waits for its batch may now be all that is missing.
 
     def _is_of_use(self, stream: _Stream, frame: frames.Chunk) -> bool:
         file = self._file
@@ -190,15 +196,23 @@ class Download:
             return False
         return stream.is_open or not (file.is_congested or stream.link.peer in self._subscriptions.liars)
 
-    async def _decode_forever(self) -> None:
-        most = max(1, DECODE_BATCH_BYTES // self._file.config.chunk_size)
-        while True:
-            while self._file.is_congested or not self._undecoded:
-                await wait_for(self._may_decode, None)
-            batch = [self._undecoded.popleft() for _ in range(min(most, len(self._undecoded)))]
-            results = await self._decoder.decode([frame for _, frame in batch])
+    def _decode(self, *, is_urgent: bool = False) -> None:
+        """A chunk may decode to a thousand times its size, so one batch runs at a time, and none if the disk lags."""
+        self._is_decode_urgent |= is_urgent and bool(self._undecoded)
+        if self._decoding or not self._undecoded or self._file.is_congested:
+            return
+        if self._is_decode_urgent or len(self._undecoded) >= min(self._batch_chunks, self._file.missing.bit_count()):
+            self._decoding = min(self._batch_chunks, len(self._undecoded))
+            batch = [self._undecoded.popleft() for _ in range(self._decoding)]
+            self._is_decode_urgent &= bool(self._undecoded)
+            self._decoder.submit([frame for _, frame in batch], partial(self._on_decoded, batch))
+
+    def _on_decoded(self, batch: list[tuple[_Stream, frames.Chunk]], results: list[bytes | Failure]) -> None:
+        if not self._is_closed:
             for (stream, frame), result in zip(batch, results, strict=True):
                 self._on_checked(stream, frame, result)
+            self._decoding = 0
+            self._decode()
 
     def _on_checked(self, stream: _Stream, frame: frames.Chunk, result: bytes | Failure) -> None:
         peer, index = stream.link.peer, frame.index
@@ -230,17 +244,18 @@ class Download:
             stream.link.send(frames.Credit(stream.id, stream.window.granted))
 
     def _on_written(self) -> None:
-        self._may_decode.set()
+        self._decode()
         for stream in self._streams.values():
             self._grant(stream)
 
     # Judging the parents
 
     def tick(self, *, we_were_late: bool) -> None:
+        self._decode(is_urgent=True)  # No chunk waits for its batch for longer than a tick.
         for peer, stream in self._streams.items():
             link = stream.link
             self._subscriptions.on_measured(peer, link.last_heard, link.meter.recent_rate, link.round_trip)
-        if we_were_late or self._file.is_congested or self._undecoded:
+        if we_were_late or self._file.is_congested or len(self._undecoded) > self._batch_chunks:
             self._subscriptions.forgive_delay(now())
         self._apply(self._subscriptions.tick(now()))
 

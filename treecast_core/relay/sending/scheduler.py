@@ -20,6 +20,11 @@ class _Pacing:
     has_backlog: bool = False  # Its next frame has had to wait.
     is_held_back: bool = False
 
+    def rest(self, now: float, *, has_backlog: bool = False) -> None:
+        """The link has nothing to send, so it is not behind."""
+        self.has_backlog = has_backlog
+        self.due = max(self.due, now)
+
 
 class Scheduler:
     def __init__(self, first_ready: FirstReady, limit: int) -> None:
@@ -61,8 +66,9 @@ class Scheduler:
     def next_frame(self, now: float) -> tuple[SendQueue, bytes] | None:
         """A packed frame, which counts as sent."""
         while self._held_back and self._held_back[0][0] <= now:
-            if pacing := self._pacing.get(queue := heapq.heappop(self._held_back)[2]):
-                pacing.is_held_back = False
+            _, _, queue = heapq.heappop(self._held_back)
+            if queue in self._pacing:
+                self._pacing[queue].is_held_back = False
                 self.wake(queue)
         while self._line:
             if self._limit_free_at > now:
@@ -70,9 +76,13 @@ class Scheduler:
                 return None
             queue = next(iter(self._line))
             has_waited = self._line.pop(queue) != self._limit_waits
-            if data := self._take_turn(queue, self._pacing[queue], has_waited, now):
+            pacing = self._pacing[queue]
+            if data := self._take_turn(queue, pacing, has_waited, now):
                 self._count(len(data), now)
-                self.wake(queue)
+                if queue.may_have_more:
+                    self.wake(queue)
+                else:
+                    pacing.rest(now)
                 return queue, data
         return None
 
@@ -90,8 +100,7 @@ class Scheduler:
             heapq.heappush(self._held_back, (pacing.due - LEAD_SECONDS / 2, next(self._tie_breakers), queue))
             return None
         if not (frame := queue.next_frame(self._first_ready, pacing.has_backlog, now)):
-            pacing.has_backlog = queue.lacks_credit
-            pacing.due = max(pacing.due, now)
+            pacing.rest(now, has_backlog=queue.lacks_credit)
             return None
         data = pack(frame)
         if rate:

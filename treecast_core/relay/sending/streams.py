@@ -63,11 +63,11 @@ class SendStream:
         self.file, self.rate = None, 0
         self.ready.clear()
 
-    def on_verified(self, file: ChunkFile, index: int) -> bool:
-        """Returns whether the stream was waiting for that chunk."""
-        if is_owed := file is self.file and bool(self.owed >> index & 1):
-            self.ready.append(index)
-        return is_owed
+    def awaits(self, file: ChunkFile, index: int) -> bool:
+        return file is self.file and bool(self.owed >> index & 1)
+
+    def on_verified(self, index: int) -> None:
+        self.ready.append(index)
 
     def next_frame(self, first_ready: "FirstReady", stamp: int, backlog: bool) -> Frame | None:
         if not self.file:
@@ -75,7 +75,7 @@ class SendStream:
         if self.owes_hashes and self.file.hashes is not None:
             self.has_sent_hashes = True
             return Hashes(self.request.stream, self.file.hashes)
-        if self.lacks_credit or not (chunk := first_ready(self)):
+        if not self.ready or self.lacks_credit or not (chunk := first_ready(self)):
             return None
         index = self.ready.popleft()
         self.owed &= ~(1 << index)
@@ -108,6 +108,10 @@ class SendQueue:
     @property
     def lacks_credit(self) -> bool:
         return any(stream.lacks_credit for stream in self.streams.values())
+
+    @property
+    def may_have_more(self) -> bool:
+        return self._padding_left is not None or any(each.ready or each.owes_hashes for each in self.streams.values())
 
     @property
     def is_empty(self) -> bool:

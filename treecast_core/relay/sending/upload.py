@@ -153,10 +153,16 @@ class Upload:
 
     # Sending
 
+    def is_awaited(self, file: ChunkFile, index: int) -> bool:
+        return any(stream.awaits(file, index) for stream in self._queue_of)
+
     def forward(self, file: ChunkFile, index: int, chunk: CodedChunk) -> None:
         """Passes on a chunk that has just been verified."""
         self._cache.put((file.config.round, index, chunk.tag), chunk)
-        self._send([queue for stream, queue in self._queue_of.items() if stream.on_verified(file, index)])
+        if waiting := [stream for stream in self._queue_of if stream.awaits(file, index)]:
+            for stream in waiting:
+                stream.on_verified(index)
+            self._send([self._queue_of[stream] for stream in waiting])
 
     def _on_loaded(self, stream: SendStream, damage: list[ChunkDamaged]) -> None:
         for event in damage:
