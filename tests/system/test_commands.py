@@ -62,7 +62,7 @@ def test_the_output_reaches_the_log_and_a_background_child_delays_nothing(either
 
     assert failure.startswith("sh ended with status 1: ...")
     assert (len(failure), failure[-15:]) == (240, "5000 last words")
-    assert "early\n1\n2\n" in capfd.readouterr().err
+    assert {"early", "1", "last words"} <= set(capfd.readouterr().err.splitlines())
 
 
 def test_a_flood_of_output_takes_no_memory(monkeypatch):

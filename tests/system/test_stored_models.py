@@ -77,7 +77,8 @@ def test_readers_hash_only_a_file_that_was_touched_and_only_once(make_fleet, mon
     until(lambda: len(os.listdir(fleet.home / "d1/models")) == 2)
     fleet.send(b"another")
     until(lambda: len(os.listdir(fleet.home / "d1/models")) == 2)
-    fleet.kill("d1")
+    fleet.processes["d1"].terminate()  # It finishes what it is doing on disk.
+    fleet.processes["d1"].wait()
     hashed.clear()
     assert (rounds_on(fleet, "d1"), hashed) == ([4, 3], [])
 
