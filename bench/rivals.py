@@ -6,7 +6,6 @@ import subprocess
 import sys
 import tempfile
 import time
-from contextlib import nullcontext
 from pathlib import Path
 
 from bench.net import stop
@@ -23,17 +22,16 @@ SWARMS = {  # Settings, piece size, and how many peers each dials (0: all).
 GIVE_UP_SECONDS = 400
 
 
-def _race(workers, during=None, lost=(), conditions=nullcontext):
+def _race(workers, during=None, lost=()):
     """Each worker prints a line when it is ready, waits for one, and prints the time when it is done."""
     for worker in workers.values():
         worker.stdout.readline()
-    with conditions():
-        began = time.time()
-        for worker in workers.values():
-            print(file=worker.stdin, flush=True)
-        if during:
-            during()
-        return max(float(worker.stdout.readline()) for host, worker in workers.items() if host not in lost) - began
+    began = time.time()
+    for worker in workers.values():
+        print(file=worker.stdin, flush=True)
+    if during:
+        during()
+    return max(float(worker.stdout.readline()) for host, worker in workers.items() if host not in lost) - began
 
 
 def _check(file, copies):
@@ -61,7 +59,7 @@ def star(net, file):
         return seconds
 
 
-def swarm(net, file, setting, during=None, lost=(), conditions=nullcontext):
+def swarm(net, file, setting, during=None, lost=()):
     import libtorrent
 
     options, piece, degree = SWARMS[setting]
@@ -84,7 +82,7 @@ def swarm(net, file, setting, during=None, lost=(), conditions=nullcontext):
             }
             workers[host] = net.spawn(host, sys.executable, "-Wignore", "-m", __name__, json.dumps(job), **PIPES)
         try:
-            seconds = _race(workers, during, lost, conditions)
+            seconds = _race(workers, during, lost)
             time.sleep(0.5)
             _check(file, [Path(folder, str(host), file.name) for host in net.hosts[1:] if host not in lost])
         finally:
@@ -93,8 +91,8 @@ def swarm(net, file, setting, during=None, lost=(), conditions=nullcontext):
         return seconds
 
 
-def best_swarm(net, file, conditions=nullcontext):
-    times = {setting: swarm(net, file, setting, conditions=conditions) for setting in SWARMS}
+def best_swarm(net, file):
+    times = {setting: swarm(net, file, setting) for setting in SWARMS}
     print("    libtorrent:", ", ".join(f"{setting} {seconds:.2f} s" for setting, seconds in times.items()), flush=True)
     return min(times.values())
 
