@@ -23,6 +23,7 @@ class Link:
     nat: bool = False  # It drops connections that come from outside its site.
     site: int = 0  # 0 is the open network.
     delay_ms: int = 0  # In each direction.
+    loss: float = 0  # The share of the packets for it that never arrive.
 
 
 WAN = Link(10, 20)
@@ -40,6 +41,15 @@ def scattered(count, seed):
     """Uplinks spread log-normally around 6 Mbit/s, and a fifth of the devices behind NAT."""
     rng = random.Random(seed)
     return [Link(15), *(Link(round(rng.lognormvariate(1.8, 0.8), 1), nat=rng.random() < 0.2) for _ in range(count))]
+
+
+def wild(count, seed):
+    """Scattered, with round trips of 12 to 60 ms. About half of the devices lose 0.3% of their packets."""
+    rng, links = random.Random(seed), []
+    for link in scattered(count, seed):
+        delay_ms = rng.randint(3, 15)
+        links.append(replace(link, delay_ms=delay_ms, loss=rng.choice((0, 0.003)) if links else 0))
+    return links
 
 
 def behind_nat(links, every):
@@ -144,6 +154,10 @@ class Net(ExitStack):
             drop = 'iifname "eth0" tcp flags & (syn|ack) == syn drop'
             rules = f"table inet f {{ chain i {{ type filter hook input priority 0; {allow}; {drop}; }}; }}"
             self.run(host, "nft", "-f", "-", input=rules)
+        if link.loss:
+            drop = f'iifname "eth0" numgen random mod 100000 < {round(link.loss * 100000)} drop'
+            rules = f"table inet loss {{ chain i {{ type filter hook input priority -1; {drop}; }}; }}"
+            self.run(host, "nft", "-f", "-", input=rules)
         if link.delay_ms:
             self._delay(host)
 
@@ -176,7 +190,10 @@ class Net(ExitStack):
         return subprocess.run([*self.prefix(host), *map(str, words)], **options)
 
     def set_uplink(self, host, mbit):
-        batch("tc", self._hub, [shaper(f"up{host}", mbit)])
+        self.set_uplinks({host: mbit})
+
+    def set_uplinks(self, mbit_by_host):
+        batch("tc", self._hub, [shaper(f"up{host}", mbit) for host, mbit in mbit_by_host.items()])
 
     def unplug(self, host):
         """As on power loss: its peers get no reset."""

@@ -26,14 +26,20 @@ class Figure:
     at_least: float | None = None
     beside: str = ""
     race: dict | None = None  # Seconds by contender, for the chart.
+    worst: tuple | None = None  # Where `value` is a median: the worst run, and the most that it may be.
 
     @property
     def met(self):
+        if self.worst and self.worst[0] > self.worst[1]:
+            return False
         return (self.at_most is None or self.value <= self.at_most) and self.value >= (self.at_least or 0)
 
     def cells(self):
         target = f"≤ {self.at_most:g}" if self.at_most is not None else f"≥ {self.at_least:g}" if self.at_least else ""
-        return self.what, f"{self.value:.3g} {self.unit}", target + ("" if self.met else " **missed**"), self.beside
+        measured = f"{self.value:.3g} {self.unit}"
+        if self.worst:
+            measured, target = f"{measured}, worst {self.worst[0]:.3g}", f"{target}, worst ≤ {self.worst[1]:g}"
+        return self.what, measured, target + ("" if self.met else " **missed**"), self.beside
 
 
 def store(name, figures):
@@ -65,7 +71,7 @@ def _draw(figures):
         bars = axes.barh([row + offset for row in range(len(figures))], widths, 0.36, color=colour, label=name)
         axes.bar_label(bars, [f"{figure.race[name]:.1f} s" for figure in figures], padding=3)
     axes.set_yticks(range(len(figures)), [figure.what.replace("`", "") for figure in figures])
-    axes.set(xticks=[], xlim=(0, 1.12), title="Time until the last device has the model (10 Mbit/s up)")
+    axes.set(xticks=[], xlim=(0, 1.12), title="Time until the last device has the model")
     axes.invert_yaxis()
     axes.spines[["top", "right", "bottom"]].set_visible(False)
     axes.figure.legend(["treecast", "libtorrent, best of three settings"], loc="outside lower center", ncols=2)

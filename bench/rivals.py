@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from contextlib import nullcontext
 from pathlib import Path
 
 from bench.net import stop
@@ -22,16 +23,17 @@ SWARMS = {  # Settings, piece size, and how many peers each dials (0: all).
 GIVE_UP_SECONDS = 400
 
 
-def _race(workers, during=None, lost=()):
+def _race(workers, during=None, lost=(), conditions=nullcontext):
     """Each worker prints a line when it is ready, waits for one, and prints the time when it is done."""
     for worker in workers.values():
         worker.stdout.readline()
-    began = time.time()
-    for worker in workers.values():
-        print(file=worker.stdin, flush=True)
-    if during:
-        during()
-    return max(float(worker.stdout.readline()) for host, worker in workers.items() if host not in lost) - began
+    with conditions():
+        began = time.time()
+        for worker in workers.values():
+            print(file=worker.stdin, flush=True)
+        if during:
+            during()
+        return max(float(worker.stdout.readline()) for host, worker in workers.items() if host not in lost) - began
 
 
 def _check(file, copies):
@@ -59,7 +61,7 @@ def star(net, file):
         return seconds
 
 
-def swarm(net, file, setting, during=None, lost=()):
+def swarm(net, file, setting, during=None, lost=(), conditions=nullcontext):
     import libtorrent
 
     options, piece, degree = SWARMS[setting]
@@ -82,7 +84,7 @@ def swarm(net, file, setting, during=None, lost=()):
             }
             workers[host] = net.spawn(host, sys.executable, "-Wignore", "-m", __name__, json.dumps(job), **PIPES)
         try:
-            seconds = _race(workers, during, lost)
+            seconds = _race(workers, during, lost, conditions)
             time.sleep(0.5)
             _check(file, [Path(folder, str(host), file.name) for host in net.hosts[1:] if host not in lost])
         finally:
@@ -91,10 +93,21 @@ def swarm(net, file, setting, during=None, lost=()):
         return seconds
 
 
+class BestSwarm:
+    """Tries every setting on the first network that it is given, and keeps the fastest for those that follow."""
+
+    def __init__(self):
+        self._settings = list(SWARMS)
+
+    def time(self, net, file, conditions=nullcontext):
+        times = {setting: swarm(net, file, setting, conditions=conditions) for setting in self._settings}
+        print("    libtorrent:", ", ".join(f"{name} {seconds:.2f} s" for name, seconds in times.items()), flush=True)
+        self._settings = [min(times, key=times.get)]
+        return min(times.values())
+
+
 def best_swarm(net, file):
-    times = {setting: swarm(net, file, setting) for setting in SWARMS}
-    print("    libtorrent:", ", ".join(f"{setting} {seconds:.2f} s" for setting, seconds in times.items()), flush=True)
-    return min(times.values())
+    return BestSwarm().time(net, file)
 
 
 def _member(job):

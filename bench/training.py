@@ -19,6 +19,8 @@ def models(run):
     """The run's files, oldest first."""
     if not (DATA / "done").exists():
         _write_all()
+    if not (DATA / "gru-float32/02.safetensors").exists():
+        _write_gru()
     return sorted((DATA / run).iterdir())
 
 
@@ -104,6 +106,25 @@ def _save_in_other_formats(state, number):
     save_file(halves, _path("float16", f"{number:02}.safetensors"), {"log": notes})
     bytes_ = {key: (value * 127 / value.abs().max()).round().to(torch.int8) for key, value in state.items()}
     save_file(bytes_, _path("int8", f"{number:02}.safetensors"), {"log": notes})
+
+
+def _write_gru():
+    """A model and an optimiser that the coder was never tuned on. It reads each image row by row."""
+    import torch
+    from safetensors.torch import save_file
+    from sklearn.datasets import load_digits
+    from torch import nn
+
+    torch.manual_seed(0)
+    digits = load_digits()
+    images, labels = torch.tensor(digits.images, dtype=torch.float32) / 16, torch.tensor(digits.target)
+
+    def loss(local, batch):
+        return nn.functional.cross_entropy(local["head"](local["gru"](images[batch])[0][:, -1]), labels[batch])
+
+    model = nn.ModuleDict({"gru": nn.GRU(8, 736, batch_first=True), "head": nn.Linear(736, 10)})
+    for number, state in enumerate(_fedavg(model, loss, labels, torch.optim.Adam, rounds=2), 1):
+        save_file(state, _path("gru-float32", f"{number:02}.safetensors"))
 
 
 def _write_all():

@@ -32,7 +32,6 @@ class Facts(msgspec.Struct, omit_defaults=True):
     upload_limit: int = 0
     coder_speed: int = 0
     up: UplinkEstimate = msgspec.field(default_factory=UplinkEstimate)
-    lan_up: UplinkEstimate = msgspec.field(default_factory=UplinkEstimate)
     down: DownlinkEstimate = msgspec.field(default_factory=DownlinkEstimate)
     held: tuple[Held, ...] = ()
     published: list[bytes] = []  # The latest models that were meant for it: the only bases it may use.
@@ -42,7 +41,6 @@ class Facts(msgspec.Struct, omit_defaults=True):
     last_seen: float = 0  # By the coordinator's wall clock.
     version: str = ""
     protocol: int = 0  # 0 until it has said.
-    peak_rate: int = 0  # The fastest that it says it has ever sent.
     codings: tuple[int, ...] = ()
 
 
@@ -94,7 +92,4 @@ class FleetRecord(msgspec.Struct):
     last_round: int = 0
     last_active: float = 0
     root_up: UplinkEstimate = msgspec.field(default_factory=UplinkEstimate)
-    typical_down: DownlinkEstimate = msgspec.field(
-        default_factory=DownlinkEstimate
-    )  # Until a device is seen to take more.
-    surveyed_devices: int = 0
+    typical_down: DownlinkEstimate = msgspec.field(default_factory=DownlinkEstimate)

@@ -2,6 +2,7 @@
 
 import json
 import statistics
+import time
 from itertools import pairwise
 
 from bench import rivals, training
@@ -11,7 +12,7 @@ from bench.net import Link, Net, bound, uniform
 from bench.results import Figure, case
 
 
-def _compressed(model, folder):
+def compressed(model, folder):
     import zstandard
 
     (path := folder / "model.zst").write_bytes(zstandard.compress(model.read_bytes()))
@@ -23,7 +24,7 @@ def _race(what, run, count, target):
     with Net(uniform(count)) as net, running(net) as fleet:
         fleet.publish(before)
         seconds = fleet.publish(model)
-        swarm = rivals.best_swarm(net, _compressed(model, fleet.home))
+        swarm = rivals.best_swarm(net, compressed(model, fleet.home))
     beside, race = f"{seconds:.2f} s; libtorrent {swarm:.2f} s", {"treecast": seconds, "libtorrent": swarm}
     return Figure(what, swarm / seconds, "x libtorrent", at_least=target, beside=beside, race=race)
 
@@ -50,6 +51,25 @@ def same_difference():
 
 
 @case
+def after_idling():
+    """Links have closed by then, so the round pays for every handshake."""
+    first, before, model = training.models("cnn-float32")[-3:]
+    with Net(uniform(32)) as net, running(net) as fleet:
+        fleet.publish(first)
+        at_once = fleet.publish(before)
+        time.sleep(600)
+        seconds = fleet.publish(model)
+        swarm = rivals.best_swarm(net, compressed(model, fleet.home))
+    beside = f"{seconds:.2f} s, and {at_once:.2f} s with no pause; libtorrent {swarm:.2f} s"
+    yield Figure("CNN, float32, after ten idle minutes", swarm / seconds, "x libtorrent", beside=beside)
+
+
+@case
+def untuned_model():
+    yield _race("a GRU trained with Adam, float32 (6.6 MB), 16 devices", "gru-float32", 16, None)
+
+
+@case
 def minilm():
     yield _race("MiniLM, float32 (91 MB), 8 devices", "minilm-float32", 8, 3.5)
 
@@ -61,7 +81,7 @@ def sampled():
         fleet.publish(models[0])
         times = [fleet.publish(model, "--sample", 10, "--seed", seed) for seed, model in enumerate(models[1:])]
     with Net(uniform(10)) as net, running(net) as fleet:
-        swarm = rivals.best_swarm(net, _compressed(models[-1], fleet.home))
+        swarm = rivals.best_swarm(net, compressed(models[-1], fleet.home))
     seconds = statistics.mean(times[-5:])
     beside = f"{seconds:.2f} s, mean of rounds 6 to 10; libtorrent {swarm:.2f} s"
     yield Figure("CNN, float32, a random 10 of 32 devices each round", swarm / seconds, "x libtorrent", beside=beside)

@@ -11,36 +11,47 @@ from bench.fleet import running
 from bench.net import Link, Net, bound, stop, uniform
 from bench.results import Figure, case
 
-SIZE = 10e6
+SIZE = 9e6
+FLEETS = 5
 HARM_AFTER_SECONDS = 3
 
 
-def _harmed_round(harm, *, lost):
+def _harmed_round(harm, *, is_first, lost):
     with Net(uniform(32)) as net, running(net) as fleet:
-        fleet.publish(fleet.random_file(2e6))
+        if not is_first:
+            fleet.publish(fleet.random_file(2e6))
         victims, file = fleet.nearest_relays(3), fleet.random_file(SIZE)
         threading.Timer(HARM_AFTER_SECONDS, lambda: [harm(fleet, host) for host in victims]).start()
         return fleet.publish(file, "--quorum", 29 if lost else 32)
 
 
+def _harmed_swarm(harm, setting, *, lost):
+    """A swarm has no top relays, so it loses any three."""
+    with Net(uniform(32)) as net, running(net) as fleet:
+
+        def during():
+            time.sleep(HARM_AFTER_SECONDS)
+            for host in (1, 2, 3):
+                harm(fleet, host)
+
+        return rivals.swarm(net, fleet.random_file(SIZE), setting, during, lost=(1, 2, 3) if lost else ())
+
+
 @case
 def harmed_relays():
     least = bound(uniform(32), SIZE)
-    with Net(uniform(32)) as net, running(net) as fleet:
-
-        def unplug_three():
-            time.sleep(HARM_AFTER_SECONDS)
-            for host in (1, 2, 3):
-                net.unplug(host)
-
-        swarm = rivals.swarm(net, fleet.random_file(SIZE), "tuned", unplug_three, lost=(1, 2, 3))
-    unplugged = _harmed_round(lambda fleet, host: fleet.net.unplug(host), lost=True)
-    yield Figure("unplugged", unplugged / least, OF_BOUND, 1.6, beside=f"libtorrent (tuned) {swarm / least:.2f}")
-    frozen = _harmed_round(lambda fleet, host: fleet.processes[host].send_signal(signal.SIGSTOP), lost=True)
-    yield Figure("frozen", frozen / least, OF_BOUND, 1.6)
-    slowed = [_harmed_round(lambda fleet, host: fleet.net.set_uplink(host, 0.5), lost=False) / least for _ in range(3)]
-    beside = f"median of {', '.join(f'{each:.2f}' for each in slowed)}"
-    yield Figure("uplink cut to 5%", statistics.median(slowed), OF_BOUND, 1.8, beside=beside)
+    for what, harm, lost, median, worst in (
+        ("unplugged", lambda fleet, host: fleet.net.unplug(host), True, 1.2, 1.3),
+        ("frozen", lambda fleet, host: fleet.processes[host].send_signal(signal.SIGSTOP), True, 1.2, 1.3),
+        ("uplink cut to 5%", lambda fleet, host: fleet.net.set_uplink(host, 0.5), False, 1.4, 1.6),
+    ):
+        times = [_harmed_round(harm, is_first=run % 2 == 0, lost=lost) / least for run in range(FLEETS)]
+        print("   ", *(f"{each:.2f}" for each in times), flush=True)
+        beside = ""
+        if what != "frozen":  # To a swarm, that is the same as unplugged.
+            swarm = min(_harmed_swarm(harm, setting, lost=lost) for setting in ("tcp", "tuned"))
+            beside = f"libtorrent {swarm / least:.2f}, one run"
+        yield Figure(what, statistics.median(times), OF_BOUND, median, beside=beside, worst=(max(times), worst))
 
 
 @case

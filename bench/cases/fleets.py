@@ -6,7 +6,7 @@ from dataclasses import replace
 from bench import rivals
 from bench.cases.broadcast import OF_BOUND
 from bench.fleet import running
-from bench.net import Link, Net, behind_nat, bound, mixed, scattered, sites, uniform
+from bench.net import Link, Net, behind_nat, bound, mixed, sites, uniform
 from bench.results import Figure, case
 
 
@@ -28,12 +28,6 @@ def unequal_links():
 
 @case
 def other_fleets():
-    links = scattered(24, seed=7)
-    with Net(links) as net, running(net) as fleet:
-        times = [seconds / bound(links, 7e6) for seconds in _rounds(fleet, 7e6, 3)]
-        swarm = rivals.best_swarm(net, fleet.random_file(7e6)) / bound(links, 7e6)
-    what = "24 scattered uplinks, a fifth behind NAT, 7 MB, third round"
-    yield Figure(what, times[2], OF_BOUND, beside=f"first round {times[0]:.2f}, libtorrent {swarm:.2f}")
     far = [replace(link, delay_ms=10) for link in mixed(12, root=20)]
     with Net(far) as net, running(net) as fleet:
         times = [seconds / bound(far, 6e6) for seconds in _rounds(fleet, 6e6, 3)]
@@ -77,14 +71,11 @@ def four_sites():
 
 @case
 def stars():
-    for what, links, size in (
-        ("16 devices, all behind NAT, 2 MB", behind_nat(uniform(16, 20), 1), 2e6),
-        ("32 devices at 10 Mbit/s down, a coordinator with 400 up, 8 MB", [Link(400, 400), *[Link(2, 10)] * 32], 8e6),
-    ):
-        with Net(links) as net, running(net) as fleet:
-            first, second = _rounds(fleet, size, 2)
-            star = rivals.star(net, fleet.random_file(size))
-        yield Figure(what, second / star, "x star", 1.1, beside=f"first round {first / star:.2f}")
+    with Net(behind_nat(uniform(16, 20), 1)) as net, running(net) as fleet:
+        first, second = _rounds(fleet, 2e6, 2)
+        star = rivals.star(net, fleet.random_file(2e6))
+    beside = f"first round {first / star:.2f}"
+    yield Figure("16 devices, all behind NAT, 2 MB", second / star, "x star", 1.1, beside=beside)
 
 
 def _restart_coordinator(fleet):

@@ -1,4 +1,4 @@
-"""One device as the coordinator sees it. Only its own methods change it, apart from its rate estimates."""
+"""One device as the coordinator sees it. Only its own methods change it."""
 
 import math
 from collections import deque
@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from coordinator.records import Enrolment, Facts
 from treecast_core.errors import printable
-from treecast_core.protocol.messages import PROTOCOL, Address, Addresses, Kind, Status
+from treecast_core.protocol.messages import PROTOCOL, Address, Addresses, Kind, Status, Traffic
 from treecast_core.protocol.versions import ANOTHER_FORMAT, upgrade_advice
 from treecast_core.system.tls import fingerprint
 
@@ -39,6 +39,7 @@ class Device:
     refuses_key: bool = False
     accusers: dict[str, Accusation] = field(default_factory=dict)
     warning: str = ""
+    stalled_in: int = 0  # The round in which it could not pass on what it got.
 
     def __post_init__(self) -> None:
         self.certificate = fingerprint(self.enrolment.certificate)
@@ -140,7 +141,6 @@ class Device:
         facts.codings = status.codings
         facts.protocol = status.protocol
         facts.version = printable(status.version)
-        facts.peak_rate = max(facts.peak_rate, status.peak_rate)
         self.warning = printable(status.warning)
         self.failure = printable(status.failure) if status.round == facts.target else ""
         return before != what_plans_use()
@@ -181,6 +181,13 @@ class Device:
         facts.public_host = came_from or before
         return facts.public_host != before
 
+    def note_traffic(self, traffic: Traffic, fleet_rate: float) -> bool:
+        """Returns whether its downlink has turned out to be slow."""
+        facts, had_ample_downlink = self.facts, self.facts.down.rate is None
+        facts.up.note(traffic)
+        facts.down.note(traffic.receive_rate, fleet_rate)
+        return had_ample_downlink and facts.down.rate is not None
+
     # Rounds
 
     def set_target(self, number: int, sha256: bytes, *, missed_last: bool) -> None:
@@ -206,6 +213,9 @@ class Device:
     def note_accusation(self, accuser: str, accusation: Accusation) -> None:
         self.accusers[accuser] = accusation
         self.suspect_silence(accusation.at)
+
+    def note_stalled(self, round_number: int) -> None:
+        self.stalled_in = round_number
 
     def suspect_silence(self, now: float) -> bool:
         """A child gets nothing from it. If we hear nothing either, it is gone. Returns whether that is news."""

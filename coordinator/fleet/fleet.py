@@ -5,14 +5,17 @@ import random
 from coordinator.admin.enrolment import unknown_device
 from coordinator.control import Publish
 from coordinator.fleet.device import Device
+from coordinator.planning.rates import RootWatch
 from coordinator.records import Enrolment, Facts, FleetRecord
 from treecast_core.errors import TreecastError, UsageError
+from treecast_core.protocol.messages import Traffic
 
 
 class Fleet:
     def __init__(self, stored: dict[str, tuple[Enrolment, Facts]], record: FleetRecord, root_limit: int) -> None:
         self.devices = {name: Device(name, *parts) for name, parts in stored.items()}
         self.record, self.root_limit = record, root_limit
+        self._root_watch = RootWatch(record.root_up, record.typical_down)
 
     def enrolled(self) -> list[Device]:
         return [device for device in self.devices.values() if not device.enrolment.revoked]
@@ -22,7 +25,11 @@ class Fleet:
 
     @property
     def known_root_up(self) -> int:
-        return self.record.root_up.rate or self.root_limit
+        return self._root_watch.rate or self.root_limit
+
+    def note_root_traffic(self, traffic: Traffic) -> bool:
+        """Returns whether the plans that are under way rest on a rate that was far off."""
+        return self._root_watch.note(traffic)
 
     def enrol(self, name: str, enrolment: Enrolment) -> Device | None:
         """Takes in what the operator has said. Returns the device if it was known and this changes it."""

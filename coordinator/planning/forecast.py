@@ -1,6 +1,5 @@
 """How long a plan should take, and which link sets its pace."""
 
-import math
 from collections import Counter
 from dataclasses import dataclass
 
@@ -12,8 +11,6 @@ from treecast_core.protocol.names import ROOT
 @dataclass(frozen=True)
 class Forecast:
     seconds: float
-    relay_seconds: float  # Without the slow downlinks of leaves, which no plan can help.
-    relay_pace: float
     limit: str
     limit_rate: float
 
@@ -23,25 +20,29 @@ def forecast(network: Network, job: Job, plan: Plan) -> Forecast:
     edges = [(nodes[parent], nodes[child]) for tree in plan.trees for child, parent in tree.items()]
     load = Counter((parent.id, same_site(parent, child)) for parent, child in edges if not child.holds)
     if not load:
-        return Forecast(0, 0, 0, "nothing: every device has the file or is away", 0)
+        return Forecast(0, "nothing: every device has the file or is away", 0)
     stripes, deepest = len(plan.trees), max(max(depths_in(tree, nodes).values()) for tree in plan.trees)
-    # For each link: the pace of the whole file that it allows, its own rate, its owner and its kind.
-    links = []
+    # For each link: the pace of the whole file that it allows, its own rate, and its name.
+    links = [(node.down, node.down, f"the downlink of {node.id}") for node in network.nodes if not node.holds]
     for (sender, inside), count in load.items():
-        node = nodes[sender]
-        rate = max(1, node.lan_up if inside else node.up)
-        links.append((rate * stripes / count, rate, sender, "LAN link" if inside else "uplink"))
-        links.append((math.inf if node.holds else node.down, node.down, sender, "downlink"))
-    leaves = [(node.down, node.down, node.id, "downlink") for node in network.nodes if not node.holds]
-    relay_pace, (pace, rate, owner, kind) = min(links)[0], min(links + leaves)
-    relay_seconds = transfer_seconds(job, stripes, relay_pace / stripes, deepest, network.round_trip)
-    return Forecast(max(relay_seconds, job.size / pace), relay_seconds, relay_pace, f"the {kind} of {owner}", rate)
+        rate = max(1, nodes[sender].lan_up if inside else nodes[sender].up)
+        if sender == ROOT or inside or not job.is_pulled:
+            links.append((rate * stripes / count, rate, f"the {'LAN link' if inside else 'uplink'} of {sender}"))
+    if job.is_pulled and not plan.is_star:  # What one relay sheds, another sends.
+        links.append((_shared_rate(network), 0, "all uplinks together"))
+    pace, rate, limit = min(links)
+    return Forecast(transfer_seconds(job, stripes, pace / stripes, deepest, network.round_trip), limit, rate)
+
+
+def _shared_rate(network: Network) -> float:
+    """All uplinks, over the devices or sites that need the file."""
+    uplinks = {node.site or f"/{node.id}": node.up for node in network.nodes}
+    needy = {node.site or f"/{node.id}" for node in network.nodes if not node.holds}
+    return (network.root_up + sum(uplinks.values())) / max(1, len(needy))
 
 
 def bound_seconds(network: Network, size: float) -> float:
     """The least time in which any scheme could move `size` bytes to every device, or into every site."""
-    groups = {node.site or f"/{node.id}": node for node in network.nodes}.values()
-    if not groups:
+    if not network.nodes:
         return 0
-    shared = (network.root_up + sum(node.up for node in groups)) / len(groups)
-    return size / min(network.root_up, shared, *(node.down for node in groups))
+    return size / min(network.root_up, _shared_rate(network), *(node.down for node in network.nodes))

@@ -7,6 +7,10 @@ from typing import Literal, Protocol
 
 import msgspec
 
+from treecast_core.protocol.names import ROOT
+
+MIN_PULLED_CHUNKS = 32  # A smaller file has arrived before a neighbour could help.
+
 Topology = Literal["striped", "binary"]
 Tree = dict[str, str]  # Each device's parent. A parent comes before its children, unless they hold the file.
 
@@ -36,13 +40,25 @@ class Job:
     size: float  # Bytes that each device has yet to receive.
     chunk_size: float
     topology: Topology = "striped"
-    max_stripes: int = 5  # More would fit unequal uplinks better, but lose more than that to overrun queues.
+
+    @property
+    def is_pulled(self) -> bool:
+        """Whether neighbours make up for the trees."""
+        return self.topology == "striped" and self.size >= MIN_PULLED_CHUNKS * self.chunk_size
 
 
 class Plan(msgspec.Struct, frozen=True):
     trees: list[Tree]
     unit: float  # The rate that each edge is planned to carry.
     notes: list[str] = []
+
+    @property
+    def rate(self) -> float:
+        return self.unit * len(self.trees)
+
+    @property
+    def is_star(self) -> bool:
+        return all(parent == ROOT for tree in self.trees for parent in tree.values())
 
 
 def can_link(parent: Node, child: Node) -> bool:

@@ -4,8 +4,8 @@ from collections import Counter
 
 from msgspec.structs import replace
 
-from coordinator.planning.forecast import forecast
 from coordinator.planning.model import Job, Network, Node, Plan, Tree, can_link, same_site
+from coordinator.planning.rates import FAR
 from coordinator.planning.shape import Shape, Supply
 from coordinator.planning.trees import grow
 from treecast_core.protocol.names import ROOT
@@ -13,11 +13,6 @@ from treecast_core.protocol.names import ROOT
 HEADROOM = 0.8  # Relays give only this share of their uplinks, where that is enough.
 SLOW_DOWNLINK = 0.8
 LAN_MARGIN = 1.5
-WORTHWHILE_SHARE = 0.92
-WORTHWHILE_SECONDS = 0.4
-OUTGROWN = 1.5
-NEW_LINK_ROUND_TRIPS = 7
-ROUTE_BYTES = 300
 
 
 def plan(network: Network, job: Job) -> Plan:
@@ -25,26 +20,16 @@ def plan(network: Network, job: Job) -> Plan:
 
 
 def replan(network: Network, job: Job, current: Plan) -> Plan:
-    """Keeps the plan, mends it or starts afresh. Each step must be clearly faster than the one before."""
-    fresh = plan(network, job)
-    mended = _striped(network, job, current) if job.topology == "striped" else fresh
-    kept = [replace(current, unit=min(current.unit, mended.unit))] if _still_fits(network, job, current) else []
-    best, *others = *kept, *([] if mended is fresh else [mended]), fresh
-    expected = forecast(network, job, best)
-    for other in others:
-        offered = forecast(network, job, other)
-        if offered.relay_seconds < WORTHWHILE_SHARE * expected.relay_seconds - _price(network, current, other):
-            best, expected = other, offered
-    unit = expected.relay_pace / len(best.trees)  # The same trees may carry more than they were planned to.
-    return replace(best, unit=unit) if unit > OUTGROWN * best.unit else best
-
-
-def _price(network: Network, current: Plan, new: Plan) -> float:
-    """The seconds that a change costs: places cross the root's uplink, and new links start slowly."""
-    kept = sum(len(old.items() & tree.items()) for old, tree in zip(current.trees, new.trees, strict=False))
-    moved = len(network.nodes) * len(new.trees) - kept
-    sending = (min(moved, len(network.nodes)) + moved) * ROUTE_BYTES / network.root_up
-    return WORTHWHILE_SECONDS + NEW_LINK_ROUND_TRIPS * network.round_trip + sending
+    """Keeps every edge that is still good, unless the fleet has doubled, or a star has become due or has failed."""
+    if job.topology == "binary":
+        return current if _still_fits(network, current) else _binary(network)
+    fresh, count = _striped(network, job, None), len(network.nodes)
+    is_outgrown = 2 * sum(node.id in current.trees[0] for node in network.nodes) < count
+    is_early = 2 * sum(node.holds for node in network.nodes) < count  # For the last few, any plan is a star.
+    if is_outgrown or (current.is_star and not fresh.is_star) or (fresh.is_star and is_early):
+        return fresh
+    is_rate_near = current.rate / FAR < fresh.rate < current.rate * FAR
+    return _striped(network, job, current if is_rate_near else replace(current, unit=fresh.rate / len(current.trees)))
 
 
 def _striped(network: Network, job: Job, current: Plan | None) -> Plan:
@@ -57,9 +42,7 @@ def _striped(network: Network, job: Job, current: Plan | None) -> Plan:
     outer = [node for node in network.nodes if not node.site] + list(gateways.values())
 
     def shape_for(supply: Supply) -> Shape:
-        if not current:
-            return supply.best(job, network.round_trip)
-        return Shape(len(old), min(current.unit, supply.fastest(len(old)).unit))
+        return Shape(len(old), current.unit) if current else supply.best(job, network.round_trip)
 
     shape = shape_for(supply := Supply(network.root_up, outer))
     pace = SLOW_DOWNLINK * shape.stripes * shape.unit
@@ -88,9 +71,9 @@ def _gateway(members: list[Node], old: list[Tree]) -> Node:
     """The member through which every stripe enters its site."""
     ids = {node.id for node in members}
 
-    def merit(node: Node) -> tuple[bool, bool, bool, bool, bool, float]:
+    def merit(node: Node) -> tuple[bool, bool, bool, bool, bool, float, float]:
         has_the_job = bool(old) and node.id in old[0] and old[0][node.id] not in ids and node.id in feeding
-        return node.lan_up > 0, node.holds, has_the_job, node.up > 0, node.reachable, min(node.lan_up, node.limit)
+        return node.lan_up > 0, node.holds, has_the_job, node.up > 0, node.reachable, node.lan_up, node.up
 
     feeding = {tree.get(member) for tree in old for member in ids}
     return max(members, key=merit)
@@ -119,16 +102,10 @@ def _obstacle(network: Network, parent: Node, child: Node) -> str:
     return "that edge has failed" if (parent.id, child.id) in network.broken else ""
 
 
-def _still_fits(network: Network, job: Job, current: Plan) -> bool:
-    """Whether it covers just the devices that are there, by edges that may all be used, and enters each site once."""
-    nodes = {node.id: node for node in network.nodes}
-    if nodes.keys() != current.trees[0].keys():
-        return False
-    for tree in current.trees:
-        edges = [(nodes.get(parent), nodes[child]) for child, parent in tree.items() if not nodes[child].holds]
-        entries = [child.site for parent, child in edges if child.site and not same_site(parent, child)]
-        if job.topology == "striped" and len(set(entries)) < len(entries):
-            return False
-        if any(parent and _obstacle(network, parent, child) for parent, child in edges):
-            return False
-    return True
+def _still_fits(network: Network, binary: Plan) -> bool:
+    """Whether it covers just the devices that are there, by edges that may all be used."""
+    nodes, (tree,) = {node.id: node for node in network.nodes}, binary.trees
+    return nodes.keys() == tree.keys() and not any(
+        parent != ROOT and not nodes[child].holds and _obstacle(network, nodes[parent], nodes[child])
+        for child, parent in tree.items()
+    )

@@ -12,32 +12,29 @@ from coordinator.planning.model import Job, Node
 from treecast_core.protocol.messages import MAX_CHILDREN
 
 SLOWDOWNS = (1, 2 / 3, 1 / 2, 1 / 4, 1 / 8)  # Slower stripes allow wider, shallower trees.
-# More flows share an uplink less evenly, above all a slow one, whose queue holds only a few of their bursts.
-COST_PER_STRIPE, CROWDED_RATE, MAX_CROWDING = 0.01, 90_000, 0.2
+MOST_STRIPES = 3  # More would fit unequal uplinks better, but pulling does that anyway.
+ROOT_SHARE = 0.85
 STAR_MARGIN = 0.85  # Downlinks that nobody has measured may eat a smaller gain than this.
-HOP_SECONDS = 0.02
-LINK_SECONDS = 0.02  # Each stripe costs every device a handshake.
-MAX_EDGES = 250_000
+HOP_SECONDS = 0.05
+STRIPE_SECONDS, STRIPE_SHARE = 0.2, 0.02  # Each stripe costs every device a handshake, and a link to tend.
 MIN_CHUNKS_PER_STRIPE = 4
 
 
-def slots(up: float, unit: float) -> int:
-    return int(up / unit + 1e-9)
+def root_slots(up: float, shape: "Shape") -> int:
+    """Some of its uplink stays unplanned, so that first copies run ahead and relays have something to trade."""
+    slots = up / shape.unit + 1e-9
+    return max(int(ROOT_SHARE * slots), min(shape.stripes, int(slots)))
 
 
 def device_slots(up: float, unit: float) -> int:
-    return min(MAX_CHILDREN, slots(up, unit))
+    """To the nearest: what one relay sheds, another has room for."""
+    return min(MAX_CHILDREN, int(up / unit + 0.5))
 
 
 def transfer_seconds(job: Job, stripes: int, unit: float, depth: int, round_trip: float) -> float:
-    rate = stripes * unit
-    crowding = min(MAX_CROWDING, (CROWDED_RATE / rate) ** 2) * max(0, stripes - 2)
-    flow = job.size / rate * (1 + COST_PER_STRIPE * (stripes - 1) + crowding)
-    return (
-        flow
-        + (stripes - 1) * LINK_SECONDS
-        + max(0, depth - 1) * (min(job.chunk_size, job.size) / unit + HOP_SECONDS + round_trip / 2)
-    )
+    flow = job.size / (stripes * unit)
+    hop = min(job.chunk_size, job.size) / unit + HOP_SECONDS + round_trip / 2
+    return flow + (stripes - 1) * (STRIPE_SECONDS + STRIPE_SHARE * flow) + max(0, depth - 1) * hop
 
 
 @dataclass(frozen=True)
@@ -58,7 +55,7 @@ class Supply:
 
     def suffices(self, shape: Shape, share: float = 1) -> bool:
         """Whether there are slots enough, with receivers giving `share` of their uplinks."""
-        total = reachable_slots = at_sources = slots(self._source_up, shape.unit)
+        total = reachable_slots = at_sources = root_slots(self._source_up, shape)
         for (up, reachable, holds), count in self._kinds.items():
             offered = count * device_slots(up * (1 if holds else share), shape.unit)
             total += offered
@@ -68,8 +65,10 @@ class Supply:
         return at_sources >= k and total >= k * self._receivers and reachable_slots >= k * self._hidden
 
     def fastest(self, stripes: int) -> Shape:
-        low = self._source_up / (stripes * max(1, self._receivers))  # A star always works.
-        high = min(self._fastest_down / stripes, max([self._source_up, *(up for up, _, _ in self._kinds)]))
+        receivers = max(1, self._receivers)
+        low = ROOT_SHARE * self._source_up / (stripes * receivers)  # A star always works.
+        everyone = self._source_up + sum(up * count for (up, _, _), count in self._kinds.items())
+        high = min(self._fastest_down, everyone / receivers) / stripes
         if high <= low or self.suffices(Shape(stripes, high)):
             return Shape(stripes, high)
         for _ in range(24):
@@ -81,19 +80,19 @@ class Supply:
         def seconds(shape: Shape) -> float:
             return transfer_seconds(job, shape.stripes, shape.unit, self._depth(shape), round_trip)
 
-        star = Shape(1, min(self._fastest_down, self._source_up / max(1, self._receivers)))
+        star_rate = min(self._fastest_down, self._source_up / max(1, self._receivers))
         best = min(self._candidates(job), key=seconds)
-        return best if seconds(best) < STAR_MARGIN * seconds(star) else star
+        return best if seconds(best) < STAR_MARGIN * job.size / star_rate else Shape(1, ROOT_SHARE * star_rate)
 
     def _candidates(self, job: Job) -> Iterator[Shape]:
-        most = min(job.size / job.chunk_size / MIN_CHUNKS_PER_STRIPE, max(2, MAX_EDGES / max(1, self._receivers)))
-        for stripes in range(1, 1 + max(1, int(min(most, job.max_stripes)))):
+        most = min(MOST_STRIPES, int(job.size / job.chunk_size / MIN_CHUNKS_PER_STRIPE))
+        for stripes in range(1, 1 + max(1, most)):
             unit = self.fastest(stripes).unit
             yield from (Shape(stripes, unit * slowdown) for slowdown in SLOWDOWNS)
 
     def _depth(self, shape: Shape) -> int:
         """Of a tree that gets an even share of each kind of relay, the widest on top."""
-        width, relays = float(slots(self._source_up, shape.unit)), []
+        width, relays = float(root_slots(self._source_up, shape)), []
         for (up, reachable, holds), count in self._kinds.items():
             fan = device_slots(up, shape.unit) if reachable or self._hidden < self._receivers else 0
             if holds:

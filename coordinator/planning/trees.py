@@ -2,13 +2,13 @@
 
 import heapq
 from collections import Counter, deque
-from collections.abc import Iterator, Set
+from collections.abc import Callable, Iterator, Mapping, Set
 
 from coordinator.planning.model import Node, Tree, can_link
-from coordinator.planning.shape import Shape, device_slots, slots
+from coordinator.planning.shape import Shape, device_slots, root_slots
 from treecast_core.protocol.names import ROOT
 
-TOLERATED_OVERLOAD = 1.12  # Rates are estimates, and moving a child has a price.
+TOLERATED_OVERLOAD = 3  # Moving a child has a price, and what a relay sheds is pulled from others.
 
 
 def grow(
@@ -19,39 +19,53 @@ def grow(
     receivers = [node for node in nodes if not node.holds]
     holders = [node for node in nodes if node.holds]
 
-    def capacity(node: Node, scale: float) -> int:
-        return (slots if node.id == ROOT else device_slots)(node.up * scale, shape.unit)
+    def capacity(name: str, scale: float) -> int:
+        up = everyone[name].up * scale if name in everyone else 0
+        return root_slots(up, shape) if name == ROOT else device_slots(up, shape.unit)
 
     builders = [_Builder(everyone, receivers, broken) for _ in range(shape.stripes)]
     load: Counter[str] = Counter()
     accused = {parent for tree in old for child, parent in tree.items() if (parent, child) in broken} if broken else ()
-    vacated: list[tuple[_Builder, str]] = []
     for builder, tree in zip(builders, old, strict=False):
-        relays = set(tree.values())
-        for child, parent in tree.items():
-            # A relay that is lost or useless leaves a slot just where its orphans need one.
-            if child not in everyone or (child in relays and not capacity(everyone[child], TOLERATED_OVERLOAD)):
-                vacated.append((builder, parent))
-            elif builder.allows(parent, child) and load[parent] < capacity(everyone[parent], TOLERATED_OVERLOAD):
-                builder.keep(parent, child)
-                load[parent] += 1
+        _keep_good_edges(builder, tree, load, lambda name: capacity(name, TOLERATED_OVERLOAD))
     spare = {
-        node.id: 0 if node.id in accused else capacity(node, 1 if node.holds else share) - load.get(node.id, 0)
-        for node in everyone.values()
+        name: 0 if name in accused else capacity(name, 1 if node.holds else share) - load.get(name, 0)
+        for name, node in everyone.items()
     }
-    for builder, parent in vacated:
-        if spare.get(parent, 0) > 0:
-            spare[parent] -= builder.grant(everyone[parent], 1)
-
     sources = sorted([*holders, source], key=lambda node: -spare[node.id])  # On a tie, holders spare the root.
     _deal_evenly(sources, spare, builders)
     _deal_whole(sorted(receivers, key=lambda node: (-spare[node.id], node.base)), spare, builders)
+    for builder, tree in zip(builders, old, strict=False):
+        # Slots that a repair still lacks come from low in the tree, where what is shed costs least.
+        lowest_first = [name for name in reversed(tree) if builder.keeps_children_of(name) and name not in accused]
+        for name in lowest_first * TOLERATED_OVERLOAD:
+            builder.grant(everyone[name], 1)
     trees = [builder.build(source, sources, turn / len(builders)) for turn, builder in enumerate(builders)]
     for tree, before in zip(trees, [*old, *[{}] * len(trees)], strict=False):
         for holder in holders:  # Its edge carries nothing, and is there to be drawn.
             was = everyone.get(before.get(holder.id, ""))
             tree[holder.id] = was.id if was and was.holds else source.id
     return trees
+
+
+def _keep_good_edges(builder: "_Builder", tree: Tree, load: Counter[str], capacity: Callable[[str], int]) -> None:
+    """A relay that is lost or useless leaves a slot. A low one moves up into it, so that the tree grows no deeper."""
+    fans = Counter(tree.values())
+    lost = {name for name in fans if name in tree and not capacity(name)}
+    movable = [name for name in reversed(tree) if name in fans and name not in lost and builder.needs_parent(name)]
+    widest = max((fans[name] for name in lost), default=0)
+    promoted = set(heapq.nlargest(len(lost), movable, key=lambda name: min(widest, fans[name])))
+    opened = []
+    for child, parent in tree.items():
+        if load[parent] >= capacity(parent):
+            continue
+        if child in lost or child in promoted or parent in promoted:
+            opened.append(parent)
+        elif builder.allows(parent, child):
+            builder.keep(parent, child)
+            load[parent] += 1
+    for parent in opened:
+        load[parent] += builder.grant(builder.everyone[parent], 1)
 
 
 def _deal_evenly(sources: list[Node], spare: dict[str, int], builders: "list[_Builder]") -> None:
@@ -76,7 +90,7 @@ class _Builder:
 
     def __init__(self, everyone: dict[str, Node], receivers: list[Node], broken: Set[tuple[str, str]]) -> None:
         self.source_slots = 0
-        self._everyone, self._broken = everyone, broken
+        self.everyone, self._broken = everyone, broken
         self._orphans = {node.id: node for node in receivers}
         self._unserved = len(receivers)
         self._unserved_reachable = sum(node.reachable for node in receivers)  # All that hidden parents can feed.
@@ -86,14 +100,20 @@ class _Builder:
         self._vacancies: dict[tuple[bool, bytes], list[tuple[int, int, str]]] = {}
 
     def allows(self, parent: str, child: str) -> bool:
-        known = parent in self._everyone and child in self._orphans
-        return known and (parent, child) not in self._broken and can_link(self._everyone[parent], self._orphans[child])
+        known = parent in self.everyone and child in self._orphans
+        return known and (parent, child) not in self._broken and can_link(self.everyone[parent], self._orphans[child])
 
     def keep(self, parent: str, child: str) -> None:
         self._kept.setdefault(parent, []).append(child)
         self._unserved -= 1
         self._unserved_reachable -= self._orphans.pop(child).reachable
-        self.source_slots += self._everyone[parent].holds
+        self.source_slots += self.everyone[parent].holds
+
+    def needs_parent(self, name: str) -> bool:
+        return name in self._orphans
+
+    def keeps_children_of(self, parent: str) -> bool:
+        return parent in self._kept
 
     def room(self, node: Node) -> int:
         return self._unserved if node.reachable else min(self._unserved, self._unserved_reachable)
@@ -112,11 +132,11 @@ class _Builder:
         # Each tree starts its leaves elsewhere, so that no device is last in all of them.
         orphans = deque(self._orphans.values())
         orphans.rotate(int(rotation * len(orphans)))
-        offers = {node.id: self._offer(node.id) for node in orphans} if self._kept else self._free
+        offers: Mapping[str, float] = {node.id: self._offer(node.id) for node in orphans} if self._kept else self._free
         ranked = sorted(orphans, key=lambda node: -offers.get(node.id, 0))
         reachable, hidden = (deque(node for node in ranked if node.reachable == kind) for kind in (True, False))
         # Only a reachable parent can feed a hidden child, so that many of their slots are held back.
-        surplus = sum(count for owner, count in self._free.items() if self._everyone[owner].reachable) - len(hidden)
+        surplus = sum(count for owner, count in self._free.items() if self.everyone[owner].reachable) - len(hidden)
         while reachable or hidden:
             queues = [queue for queue in (reachable, hidden) if queue]
             if len(queues) == 2 and offers.get(hidden[0].id, 0) > offers.get(reachable[0].id, 0):
@@ -128,7 +148,7 @@ class _Builder:
                 queue = queues[0]
                 vacancy = (0, source.id if (source.id, queue[0].id) not in self._broken else ROOT)
             child, (depth, parent) = queue.popleft(), vacancy
-            surplus -= child.reachable and (parent == ROOT or self._everyone[parent].reachable)
+            surplus -= child.reachable and (parent == ROOT or self.everyone[parent].reachable)
             self._tree[child.id] = parent
             if child.id in self._free or child.id in self._kept:
                 self._connect(child.id, depth + 1)
@@ -140,8 +160,9 @@ class _Builder:
             yield (entry := queue.popleft())
             queue.extend((child, entry[1] + 1) for child in self._kept.get(entry[0], ()))
 
-    def _offer(self, orphan: str) -> int:
-        return sum(self._free.get(member, 0) for member, _ in self._subtree(orphan, 0))
+    def _offer(self, orphan: str) -> float:
+        """The slots that it brings. Its own count most, and of two that bring none, the one with more below it."""
+        return sum(self._free.get(member, 0) / (depth + 1) + 1e-6 for member, depth in self._subtree(orphan, 0))
 
     def _connect(self, top: str, top_depth: int) -> None:
         """`top` is now fed, so its subtree joins the tree and its free slots open."""
@@ -149,7 +170,7 @@ class _Builder:
             for child in self._kept.get(member, ()):
                 self._tree[child] = member
             if member in self._free:
-                node = self._everyone[member]
+                node = self.everyone[member]
                 heap = self._vacancies.setdefault((node.reachable, node.base), [])
                 heapq.heappush(heap, (depth, len(self._tree), member))
 

@@ -4,23 +4,17 @@ import math
 from dataclasses import dataclass
 
 from coordinator.fleet.device import Device
-from coordinator.planning.model import Network, Node, Plan, children_of, depths_in, same_site
-from coordinator.planning.rates import UplinkEstimate
+from coordinator.planning.model import Job, Network, Node, Plan, children_of, depths_in, same_site
+from coordinator.planning.neighbours import Neighbours
 from coordinator.rounds.round import Round
 from treecast_core.protocol.messages import MAX_CHILDREN, Coding, Peer, Place, Route
 from treecast_core.protocol.names import ROOT
-from treecast_core.relay.sending.streams import PACED_BELOW, PACING_FACTOR
 
 CODER_MARGIN = 2  # Real weights code more slowly than the sample that measures the coder.
 BASES_PER_PLACE = 2
-MIN_PROBED_BYTES = 512 << 10
-FREE_PROBE_SECONDS = 10  # In a round this long, a probe costs next to nothing.
-STALE_ROUNDS = 10
-SLOWED = 0.6
 MIN_REPORT_SECONDS = 0.5
 REPORTS_PER_SECOND = 500
 REPORT_COST_BYTES = 66 * 100  # The root's TCP acknowledgements of reports may take 1% of its uplink.
-RATE_DROP = 3
 MAX_RELAY_PARENTS = 3
 
 STRAIGHT_FROM_ROOT = (Route((Peer(ROOT),), (), 1),)
@@ -46,16 +40,18 @@ class Placer:
         self._nodes = {node.id: node for node in network.nodes}
         self._children = [children_of(tree) for tree in self._plan.trees]
         self._depths = [depths_in(tree, self._nodes) for tree in self._plan.trees]
+        is_pulled = Job(live.config.size, live.config.chunk_size, live.record.topology).is_pulled
+        self._neighbours = Neighbours(network, plan) if is_pulled and not plan.is_star else None
         receivers = sum(not node.holds for node in network.nodes)
         self.report_seconds = max(
             MIN_REPORT_SECONDS, receivers / REPORTS_PER_SECOND, receivers * REPORT_COST_BYTES / network.root_up
         )
 
-    def place(self, device: Device, *, may_probe: bool) -> Place:
+    def place(self, device: Device) -> Place:
         live, node = self._round, self._nodes.get(device.id)
         stripes = range(len(self._plan.trees))
         routes = tuple(self._route(node, stripe) for stripe in stripes) if node else STRAIGHT_FROM_ROOT
-        pace = min(self._plan.unit * len(stripes), node.down if node else math.inf)
+        pace = min(self._plan.rate, node.down if node else math.inf)
         return Place(
             live.config_sha256,
             live.number,
@@ -66,12 +62,17 @@ class Placer:
             site=device.site,
             metered=device.enrolment.metered,
             reachable=bool(device.facts.reachable),
-            probe=may_probe and node is not None and not node.holds and self._probe_pays(device, routes, pace),
             report_ms=int(self.report_seconds * 1000),
             rate=int(pace / len(stripes)) if self._root.is_rate_known and node else 0,
             errors_seen=device.facts.errors_seen,
             cancelled=live.record.cancelled,
+            neighbours=self._peers(self._neighbours.of(node), node) if self._neighbours and node else (),
+            inside=node is not None and same_site(node, self._nodes.get(self._plan.trees[0][node.id])),
         )
+
+    def _peers(self, names: list[str], seen_from: Node) -> tuple[Peer, ...]:
+        members = self._round.members
+        return tuple(Peer(name, () if name == ROOT else members[name].addresses_from(seen_from.site)) for name in names)
 
     def children(self, parent: str, stripe: int) -> list[Peer]:
         """Those that `parent` feeds, with addresses for the ones that it should dial."""
@@ -83,7 +84,7 @@ class Placer:
         ]
 
     def _route(self, node: Node, stripe: int) -> Route:
-        tree, members = self._plan.trees[stripe], self._round.members
+        tree = self._plan.trees[stripe]
         parents = [tree[node.id]]
         grandparent = self._nodes.get(tree.get(parents[0], ROOT))
         if grandparent and _may_feed(grandparent, node) and (grandparent.id, node.id) not in self._broken:
@@ -92,9 +93,9 @@ class Placer:
         for site in () if node.holds else (node.site, ""):
             parents += self._stand_ins.get(site, [])[:MAX_RELAY_PARENTS]
         names = [name for name in dict.fromkeys(parents) if name != ROOT]
-        peers = [Peer(name, members[name].addresses_from(node.site)) for name in names[:MAX_RELAY_PARENTS]]
+        peers = self._peers([*names[:MAX_RELAY_PARENTS], ROOT], node)
         children = self.children(node.id, stripe)[:MAX_CHILDREN]
-        return Route((*peers, Peer(ROOT)), tuple(children), self._depths[stripe][node.id])
+        return Route(peers, tuple(children), self._depths[stripe][node.id])
 
     def _codings(self, device: Device, pace: float) -> tuple[Coding, ...]:
         """None on a link that is faster than the coder."""
@@ -110,19 +111,6 @@ class Placer:
         ]
         return (*differences, *planes)
 
-    def _probe_pays(self, device: Device, routes: tuple[Route, ...], pace: float) -> bool:
-        size = self._round.config.size
-        children = [child.id for route in routes for child in route.children]
-        if device.enrolment.metered or size < MIN_PROBED_BYTES:
-            return False
-        toward = self._nodes.get((children or [routes[0].parents[0].id])[0])
-        estimate: UplinkEstimate = device.facts.lan_up if same_site(toward, self._nodes[device.id]) else device.facts.up
-        if estimate.checked_round is None:
-            return True
-        age = self._round.number - estimate.checked_round
-        slowed = (estimate.rate or 0) < SLOWED * estimate.peak
-        return slowed or (age >= STALE_ROUNDS and (not children or size / pace > FREE_PROBE_SECONDS))
-
 
 def _may_feed(grandparent: Node, child: Node) -> bool:
     if same_site(grandparent, child):
@@ -131,16 +119,14 @@ def _may_feed(grandparent: Node, child: Node) -> bool:
 
 
 def must_send(old: Place | None, new: Place, *, holds: bool) -> bool:
-    """A changed fallback, depth or counter is not worth a message."""
+    """A changed fallback, neighbour, depth or counter is not worth a message."""
 
     def what_matters(place: Place) -> object:
         if holds:
             routes: object = {child for route in place.routes for child in route.children}
         else:
-            routes = [(route.parents[0], route.children) for route in place.routes], place.codings, place.reachable
+            edges = [(route.parents[0], route.children) for route in place.routes]
+            routes = edges, place.codings, place.reachable, bool(place.neighbours)
         return routes, place.certificate, place.site, place.metered, place.cancelled
 
-    if old is None or what_matters(old) != what_matters(new):
-        return True
-    is_held_back = new.rate > PACING_FACTOR * old.rate and 0 < old.rate < PACED_BELOW  # Its parents pace it.
-    return not holds and (is_held_back or new.rate * RATE_DROP < old.rate)
+    return old is None or what_matters(old) != what_matters(new)

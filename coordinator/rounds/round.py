@@ -2,21 +2,18 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
 from hashlib import sha256
 
 from coordinator.fleet.device import Device
 from coordinator.planning.alignment import Option
 from coordinator.planning.model import Job, Plan, Topology
 from coordinator.records import Outcome, Revision, RoundRecord
-from coordinator.rounds.audiences import Audiences
 from coordinator.rounds.tracker import PlaceTracker
-from treecast_core.protocol.messages import Place, Status
+from treecast_core.protocol.messages import Place, Status, Traffic
 
 TIMELINE_STEPS = 16
 KEPT_REVISIONS = 100
 OVERDUE_REPORTS = 2.5
-REPORT_SPREAD_SECONDS = 0.2
 MIN_RESEND_SECONDS = 3
 ANSWERS_PER_SECOND = 200
 
@@ -25,12 +22,6 @@ def make_job(size: int, chunk_size: int, options: list[Option], topology: Topolo
     """In bytes on the wire, supposing that the best coding serves everyone."""
     ratio = options[0].ratio if options else 1
     return Job(max(1, size * ratio), max(1, chunk_size * ratio), topology)
-
-
-@dataclass(frozen=True)
-class Replan:
-    cause: str  # For the log and the report.
-    is_for_rates: bool = False
 
 
 class Round:
@@ -50,12 +41,11 @@ class Round:
         self.delivered = sum(outcome.finished is not None for outcome in outcomes.values())
         self.statuses_heard = 0  # Outcomes change only when this does.
         self.report_seconds = 0.5
-        self.audiences = Audiences()
+        self._receive_rate = 0.0  # A running mean over its members.
         self._began, self._on_replan_wanted = began, on_replan_wanted
         self._members: dict[str, Device] = {}
         self._tracker = PlaceTracker()
-        self._replan: Replan | None = None
-        self._rates_settle_at = 0.0
+        self._replan_cause = ""
 
     # Members
 
@@ -100,6 +90,23 @@ class Round:
             self._note_progress(device, status, now)
         if device.id in self._members and not device.upgrade_advice:
             self._note_place(device, status, now)
+            if status.traffic and status.round == self.number:
+                self._note_traffic(device, status.traffic)
+
+    def _note_traffic(self, device: Device, traffic: Traffic) -> None:
+        self._receive_rate += (traffic.receive_rate - self._receive_rate) / len(self._members)
+        place = self._tracker.last_place(device.id)
+        has_choice = place is not None and bool(place.neighbours)  # Otherwise a slow parent looks like a slow downlink.
+        if device.note_traffic(traffic, self._receive_rate if has_choice else 0):
+            self.request_replan(f"the downlink of {device.id} is slow")
+        if traffic.is_choked:
+            self.relieve(device, f"the uplink of {device.id} is choked")
+
+    def relieve(self, device: Device, cause: str) -> None:
+        """It relays no more in this round."""
+        if device.stalled_in != self.number:
+            device.note_stalled(self.number)
+            self.request_replan(cause)
 
     def _note_progress(self, device: Device, status: Status, now: float) -> None:
         outcome, size = self.outcomes[device.id], self.config.size
@@ -177,41 +184,22 @@ class Round:
     # Planning
 
     def request_replan(self, cause: str) -> None:
-        self._replan = Replan(cause)
+        """The cause is for the log and the report."""
+        self._replan_cause = cause
         self._on_replan_wanted()
 
-    def on_rates_changed(self, now: float) -> None:
-        """Other links may have changed too, and a new plan would drown their reports. So this replan waits."""
-        if not self._replan:
-            self._replan = Replan("link rates changed", is_for_rates=True)
-            self.ignore_rates_until(now + self.report_seconds + REPORT_SPREAD_SECONDS)
-            self._on_replan_wanted()
-
-    def ignore_rates_until(self, time: float) -> None:
-        self._rates_settle_at = max(self._rates_settle_at, time)
-
-    @property
-    def wants_replan(self) -> bool:
-        return self._replan is not None
-
-    def take_replan(self, now: float) -> Replan | None:
-        if not self._replan or (self._replan.is_for_rates and now < self._rates_settle_at):
-            return None
-        replan, self._replan = self._replan, None
-        return replan
+    def take_replan_cause(self) -> str:
+        cause, self._replan_cause = self._replan_cause, ""
+        return cause
 
     def remaining_job(self, receivers: list[str]) -> Job:
         record, config = self.record, self.config
         least = min((self.outcomes[name].verified_bytes for name in receivers), default=0)
-        if least:  # The report was a while ago.
-            least += int(record.plan.unit * len(record.plan.trees) * self.report_seconds)
         return make_job(max(config.chunk_size, config.size - least), config.chunk_size, record.options, record.topology)
 
     def adopt(self, plan: Plan, now: float) -> None:
         """Starts a new revision. Once nothing travels any more, the record keeps the trees that did the work."""
-        receiving = {name for name, device in self._members.items() if not device.holds(self.config.sha256)}
-        self.audiences.follow(plan, self._members, receiving, now + self.report_seconds)
-        if any(self._members[name].is_present(now) for name in receiving):
+        if any(device.is_present(now) and not device.holds(self.config.sha256) for device in self._members.values()):
             self.record.plan = plan
         self.record.revision += 1
 

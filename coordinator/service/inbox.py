@@ -9,7 +9,6 @@ from coordinator.fleet.fleet import Fleet
 from coordinator.fleet.views import problem_of
 from coordinator.rounds.rounds import Rounds
 from coordinator.service.presence import Presence
-from coordinator.service.rate_monitor import RateMonitor
 from coordinator.service.reachability import Reachability
 from coordinator.service.recovery import Recovery
 from treecast_core.errors import OtherFormat, TreecastError, Untrusted
@@ -28,17 +27,11 @@ class Inbox:
         presence: Presence,
         recovery: Recovery,
         reachability: Reachability,
-        rate_monitor: RateMonitor,
         record_error: Callable[[str, ErrorReport], None],
         on_delivery: Callable[[], None],
     ) -> None:
         self._fleet, self._rounds = fleet, rounds
-        self._presence, self._recovery, self._reachability, self._rate_monitor = (
-            presence,
-            recovery,
-            reachability,
-            rate_monitor,
-        )
+        self._presence, self._recovery, self._reachability = presence, recovery, reachability
         self._record_error, self._on_delivery = record_error, on_delivery
 
     def on_connect(self) -> None:
@@ -76,15 +69,14 @@ class Inbox:
             self._reachability.check(device)
         if self._rounds.hear(device, status):
             self._on_delivery()
-        if status.flows:
-            self._look_for_silent_parents(device, status)
-            self._rate_monitor.on_flows(device.id, status.flows)
+        if status.traffic:
+            self._look_for_silent_parents(device, status.traffic.silent_parents)
 
-    def _look_for_silent_parents(self, device: Device, status: Status) -> None:
+    def _look_for_silent_parents(self, device: Device, suspects: tuple[str, ...]) -> None:
         if not (live := self._rounds.target_of(device)):
             return
-        for flow in status.flows:
-            if not flow.size and (sender := live.members.get(flow.sender)) and sender.suspect_silence(now()):
+        for name in suspects:
+            if (sender := live.members.get(name)) and sender.suspect_silence(now()):
                 live.request_replan(f"{sender.id} fell silent")
                 # The repair comes before the child would report it.
                 self._record_error(

@@ -5,8 +5,6 @@ import logging
 import os
 import time
 from collections import Counter
-from collections.abc import Callable
-from dataclasses import replace
 from hashlib import sha256
 
 from msgspec import msgpack
@@ -45,10 +43,9 @@ class Publisher:
         keyring: Keyring,
         steering: Steering,
         housekeeping: Housekeeping,
-        on_starting: Callable[[], None],
     ) -> None:
         self._fleet, self._rounds, self._snapshots, self._keyring = fleet, rounds, snapshots, keyring
-        self._steering, self._housekeeping, self._on_starting = steering, housekeeping, on_starting
+        self._steering, self._housekeeping = steering, housekeeping
 
     async def publish(self, request: Publish, fd: int) -> Started:
         recipients = self._fleet.select(request)
@@ -80,8 +77,6 @@ class Publisher:
     ) -> tuple[Network, Plan, Started]:
         network = build_network(self._fleet, recipients, self._fleet.record.last_round + 1, file_sha256, now())
         job = make_job(profile.size, profile.chunk_size, profile.options, topology)
-        if 2 * sum(device.facts.up.checked_round is None for device in recipients) > len(recipients):
-            job = replace(job, max_stripes=2)  # Finer cuts would fit guesses, and few flows give clearer probes.
 
         def plan_and_forecast() -> tuple[Network, Plan, Started]:
             plan = planner.plan(network, job)
@@ -120,9 +115,7 @@ class Publisher:
         if replaces:
             replaces.record.successor = live.number
         log.info("Round %d: %s, %d bytes, to %d devices", live.number, file_name, config.size, len(recipients))
-        self._on_starting()
         await self._steering.start(live, network, plan)
-        await self._housekeeping.prune_snapshots()
         await self._housekeeping.prune_history()
         return started
 

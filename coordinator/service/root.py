@@ -10,7 +10,6 @@ from treecast_core.errors import reason
 from treecast_core.protocol.messages import ErrorReport, Kind
 from treecast_core.protocol.trust import Trust
 from treecast_core.relay import node
-from treecast_core.relay.content import chunks
 from treecast_core.relay.content.chunk_file import ChunkFile, Unavailable
 from treecast_core.relay.events import BaseSuspected, ChunkDamaged
 from treecast_core.relay.node import LinkOpened, Relay
@@ -66,8 +65,8 @@ class Root:
         if not (live and live.members) or live.record.cancelled or live.config.sha256 not in self._snapshots:
             return Unavailable.GONE
         file = ChunkFile(live.config, self._snapshots.path(live.config.sha256), self._disk)
-        file.hashes, file.have = live.hashes, chunks.everything(live.config.chunks)
-        return Offer(file, live.config_sha256)
+        file.hashes, file.have = live.hashes, file.everything
+        return Offer(file, live.config_sha256, is_root=True)
 
     def _on_event(self, event: node.Event) -> None:
         match event:

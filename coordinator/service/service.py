@@ -23,7 +23,6 @@ from coordinator.service.keyring import Keyring
 from coordinator.service.membership import Membership
 from coordinator.service.presence import ROLL_CALL_SECONDS, Presence
 from coordinator.service.publisher import Publisher
-from coordinator.service.rate_monitor import RateMonitor
 from coordinator.service.reachability import Reachability
 from coordinator.service.recovery import Recovery
 from coordinator.service.root import Root
@@ -34,7 +33,7 @@ from treecast_core.protocol.messages import ErrorReport
 from treecast_core.protocol.mqtt import Broker, Session
 from treecast_core.protocol.names import ROOT, Topics
 from treecast_core.relay import node
-from treecast_core.relay.events import ProbeMeasured
+from treecast_core.relay.events import RelayStalled
 from treecast_core.relay.wire.frames import Diagnosis
 from treecast_core.relay.wire.link import Transport
 from treecast_core.system.daemon import now
@@ -43,7 +42,9 @@ from treecast_core.system.settings import payload_rate
 
 log = logging.getLogger(__name__)
 
-SETTLE_SECONDS = 0.8
+SETTLE_SECONDS = 0.25
+DIAL_ROUND_TRIPS = 3
+SAMPLE_SECONDS = 0.1  # The relay gives no sample until it has enough to tell.
 CHORE_SECONDS = 1.0
 CHORE_DEVICES_PER_SECOND = 2000  # The chores look at every device, so a large fleet has them less often.
 
@@ -93,13 +94,10 @@ class Service:
             fleet, rounds, snapshots, keyring, checkpointer, announcer, relay, coder_speed
         )
         self._housekeeping = Housekeeping(fleet, rounds, snapshots, registry, disk)
-        self._rate_monitor = RateMonitor(fleet, rounds, relay)
         self._presence = Presence(fleet, announcer, lambda: broker.connected, rounds.replan_for)
         self._reachability = Reachability(relay.links.connect, rounds.replan_for)
         self._recovery = Recovery(fleet, rounds, keyring)
-        self._publisher = Publisher(
-            fleet, rounds, snapshots, keyring, steering, self._housekeeping, self._rate_monitor.stop_probing
-        )
+        self._publisher = Publisher(fleet, rounds, snapshots, keyring, steering, self._housekeeping)
         self.membership = Membership(storage.folder, registry, disk, fleet, rounds, keyring, announcer, steering, relay)
         self._inbox = Inbox(
             fleet,
@@ -107,7 +105,6 @@ class Service:
             self._presence,
             self._recovery,
             self._reachability,
-            self._rate_monitor,
             checkpointer.add_error,
             self._on_delivery,
         )
@@ -117,9 +114,9 @@ class Service:
             async with asyncio.TaskGroup() as tasks:
                 tasks.create_task(self._root.run())
                 tasks.create_task(self._reachability.run())
-                tasks.create_task(self._rate_monitor.run())
+                tasks.create_task(self._measure_uplink())
                 tasks.create_task(self._recovery.run(self._publisher.reissue))
-                tasks.create_task(self._steering.run(self._replan_wanted, self._rate_monitor.probe_within))
+                tasks.create_task(self._steering.run(self._replan_wanted))
                 tasks.create_task(self._do_chores())
                 await self.membership.reload()
                 for live in self._rounds.loaded():
@@ -144,8 +141,14 @@ class Service:
             except (TreecastError, OSError) as error:
                 log.error("%s", error)
 
+    async def _measure_uplink(self) -> None:
+        while True:
+            await asyncio.sleep(SAMPLE_SECONDS)
+            if self._fleet.note_root_traffic(self._root.relay.take_traffic()):
+                for live in self._rounds.loaded():
+                    live.request_replan("the coordinator's uplink was measured")
+
     def _on_delivery(self) -> None:
-        self._rate_monitor.consider_probing()
         self._delivered.set()
         self._delivered.clear()
 
@@ -155,11 +158,10 @@ class Service:
                 device = self._fleet.devices.get(link.peer)
                 if device and device.certificate == link.certificate:
                     self._reachability.on_link(device, link)
-                    self._rate_monitor.consider_probing()
             case node.CheckupAsked(link):
                 link.send(Diagnosis(*diagnose(self._fleet.devices.get(link.peer), now())))
-            case ProbeMeasured(flow):
-                self._rate_monitor.on_flows(ROOT, [flow])
+            case RelayStalled() if (live := self._rounds.get(event.round)) and event.peer in live.members:
+                live.relieve(live.members[event.peer], f"{event.peer} passes nothing on")
             case ErrorReport():
                 self._checkpointer.add_error(ROOT, event)
 
@@ -173,11 +175,13 @@ class Service:
         await self._checkpointer.save()
 
     async def publish(self, request: Publish, fd: int) -> Started:
+        settle_seconds = SETTLE_SECONDS + DIAL_ROUND_TRIPS * self._root.relay.links.usual_round_trip
+
         def is_unclear() -> bool:
             lacks_answers = request.sample is not None and bool(self._presence.unanswered())
-            return lacks_answers or self._reachability.has_fresh_checks(SETTLE_SECONDS)
+            return lacks_answers or self._reachability.has_fresh_checks(settle_seconds)
 
-        deadline = now() + (ROLL_CALL_SECONDS if request.sample else SETTLE_SECONDS)
+        deadline = now() + (ROLL_CALL_SECONDS if request.sample else settle_seconds)
         while is_unclear() and now() < deadline:  # Devices that have only just come are worth a moment.
             await asyncio.sleep(0.01)
         await self.membership.reload_if_changed()

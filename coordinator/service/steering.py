@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from coordinator.fleet.fleet import Fleet
@@ -25,8 +25,6 @@ from treecast_core.system.daemon import now, wait_for
 
 log = logging.getLogger(__name__)
 
-PROBE_REPORTS_SECONDS = 1.4
-PROBE_ROUND_TRIPS = 8
 PLACES_PER_TURN = 200
 BATCH_SECONDS = 0.02  # Bad news comes in batches.
 REST_SECONDS = 0.1
@@ -40,7 +38,6 @@ class _Revision:
     cause: str
     places: dict[str, Place]  # Only those that have to be sent.
     first_hop: list[Peer]
-    round_trip: float
 
 
 class Steering:
@@ -60,22 +57,17 @@ class Steering:
         self._keyring, self._checkpointer, self._announcer = keyring, checkpointer, announcer
         self._root, self._coder_speed = root, coder_speed
 
-    async def run(self, replan_wanted: asyncio.Event, on_replanned_for_rates: Callable[[Round], None]) -> None:
+    async def run(self, replan_wanted: asyncio.Event) -> None:
         while True:
             await wait_for(replan_wanted, None)
             await asyncio.sleep(BATCH_SECONDS)
-            due = {live: replan for live in self._rounds.loaded() if (replan := live.take_replan(now()))}
-            if any(live.wants_replan for live in self._rounds.loaded()):
-                replan_wanted.set()
+            due = {live: cause for live in self._rounds.loaded() if (cause := live.take_replan_cause())}
             try:
                 async with self.lock:
-                    await self.replan({live: replan.cause for live, replan in due.items()})
+                    await self.replan(due)
             except TreecastError as error:
                 log.error("%s", error)
                 await asyncio.sleep(RETRY_SECONDS)
-            for live, replan in due.items():
-                if replan.is_for_rates and live.is_active:
-                    on_replanned_for_rates(live)
             await asyncio.sleep(REST_SECONDS + sum(len(live.members) for live in due) / PLANNED_DEVICES_PER_SECOND)
 
     async def replan(self, causes: Mapping[Round, str]) -> None:
@@ -99,7 +91,7 @@ class Steering:
         root = RootFacts(self._coder_speed, bool(self._fleet.known_root_up), sha256 in self._snapshots)
         placer, changed = Placer(live, network, plan, root), {}
         for name, device in live.members.items():
-            place = placer.place(device, may_probe=is_first)
+            place = placer.place(device)
             if not device.upgrade_advice and must_send(live.last_place(name), place, holds=device.holds(sha256)):
                 changed[name] = place
         if changed or is_first:
@@ -110,7 +102,7 @@ class Steering:
             log.info("Round %d: %d new places (%s)", live.number, len(changed), cause)
         stripes = range(0 if live.record.cancelled else len(plan.trees))
         first_hop = [child for stripe in stripes for child in placer.children(ROOT, stripe)]
-        return _Revision(live, cause, changed, first_hop, network.round_trip)
+        return _Revision(live, cause, changed, first_hop)
 
     async def _carry_out(self, revisions: list[_Revision]) -> None:
         if not revisions:
@@ -125,9 +117,6 @@ class Steering:
             raise TreecastError(f"{error} This change to round {number} takes effect once that works.") from None
         self._root.review()
         for revision in revisions:
-            if any(place.probe for place in revision.places.values()):
-                seconds = PROBE_REPORTS_SECONDS + PROBE_ROUND_TRIPS * revision.round_trip
-                revision.round.ignore_rates_until(now() + seconds)
             self._root.link_children(revision.first_hop)
             await self._send(revision.round, revision.places)
 

@@ -24,9 +24,13 @@ HUNG_UP = (
 
 
 def examine_network(
-    chosen: AgentSettings, credentials: Credentials, broker_hosts: list[str], hosts: list[str]
+    chosen: AgentSettings,
+    credentials: Credentials,
+    relay_tls: ssl.SSLContext,
+    broker_hosts: list[str],
+    hosts: list[str],
 ) -> Iterator[Finding]:
-    broker_tls, relay_tls = credentials.broker_context(chosen.broker), credentials.relay_context(server=False)
+    broker_tls = credentials.broker_context(chosen.broker)
     yield _first_good([_try("broker", (host, chosen.broker.port), broker_tls, _greet) for host in broker_hosts])
     yield _first_good([_try(ROOT, (host, chosen.coordinator_port), relay_tls, _consult) for host in hosts])
 

@@ -16,12 +16,9 @@ from edge_agent.storage.store import Store
 from treecast_core import __version__
 from treecast_core.errors import Untrusted, printable
 from treecast_core.protocol.messages import (
-    MAX_FLOWS,
-    MAX_RATE,
     MAX_TEXT,
     PROTOCOL,
     Addresses,
-    Flow,
     Held,
     Kind,
     Peer,
@@ -33,7 +30,7 @@ from treecast_core.protocol.trust import Stale, Target
 from treecast_core.relay import node
 from treecast_core.relay.content.chunk_file import Unavailable
 from treecast_core.relay.content.coding import KNOWN_CODINGS
-from treecast_core.relay.events import BaseSuspected, ChunkDamaged, Fault, ProbeMeasured
+from treecast_core.relay.events import BaseSuspected, ChunkDamaged, Fault
 from treecast_core.relay.node import Relay
 from treecast_core.relay.sending.upload import Offer
 from treecast_core.relay.wire.link import Transport
@@ -83,7 +80,6 @@ class Agent:
         self._transfer: Transfer | None = None
         self._transfer_replaced = asyncio.Event()
         self._unverified_assignment = b""
-        self._probe_flows: list[Flow] = []
 
     async def run(self) -> None:
         await self._scrubber.scan()
@@ -156,7 +152,7 @@ class Agent:
         self._state_file.update(assignment=payload)
         self._adopt(target)
         if self._transfer:
-            self._link_children(target)
+            self._relay.link_children(child for route in target.place.routes for child in route.children)
 
     def _refuse_assignment(self, payload: bytes, why: str) -> None:
         if self._unverified_assignment is payload:
@@ -173,13 +169,6 @@ class Agent:
             self._replace_transfer()
         if not self._report_interval():  # Otherwise the next report of progress confirms the place.
             self._reporter.report_soon()
-
-    def _link_children(self, target: Target) -> None:
-        routes = target.place.routes
-        children = [child for route in routes for child in route.children]
-        self._relay.link_children(children)
-        if target.place.probe:
-            self._relay.probe(dict.fromkeys(peer.id for peer in children or routes[0].parents[:1]))
 
     def _root_addresses(self) -> Addresses:
         return tuple((host, self._settings.coordinator_port) for host in self._state_file.coordinator_hosts())
@@ -247,9 +236,6 @@ class Agent:
                 self._transfer.on_chunk_damaged(event)
             case ModelDamaged(folder):
                 self._on_model_damaged(folder)
-            case ProbeMeasured(flow):
-                self._probe_flows = [*self._probe_flows, flow][-MAX_FLOWS:]
-                self._reporter.report_soon()
 
     def _on_model_damaged(self, folder: ModelFolder) -> None:
         is_target = folder.round == self._trust.round
@@ -277,8 +263,6 @@ class Agent:
 
     def _describe(self) -> Status:
         current, owes_proof = self._transfer, self._reporter.owes_proof
-        flows = [*self._probe_flows, *self._relay.take_flows()]
-        self._probe_flows = []
         failure = current.failure if current else self._state_file.state.upgrade_advice
         warning = self._state_file.state.command_trouble if self._settings.command() else ""
         return Status(
@@ -294,14 +278,13 @@ class Agent:
             verified_bytes=current.verified_bytes if current else 0,
             wire_bytes=current.wire_bytes if current else 0,
             failure=printable(failure)[:MAX_TEXT],
-            flows=tuple(flows[:MAX_FLOWS]),
             answers=owes_proof,
             proof=self._target.assignment if self._target and owes_proof else None,
             protocol=PROTOCOL,
             version=__version__,
             codings=KNOWN_CODINGS,
             revision=self._target.place.revision if self._target else 0,
-            peak_rate=min(MAX_RATE, self._relay.upload.peak_rate),
             key_digest=self._trust.key_digest,
             warning=printable(warning)[:MAX_TEXT],
+            traffic=self._relay.take_traffic() if self._report_interval() else None,
         )

@@ -7,6 +7,7 @@ from collections.abc import Awaitable, Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from enum import Enum, auto
+from itertools import islice
 
 from edge_agent.storage.layout import ModelFolder
 from edge_agent.storage.store import Store
@@ -87,7 +88,7 @@ class Transfer:
         place = self.target.place
         # A place has no codings where the link is faster than our coder. Once we have the file, we have time to code.
         may_encode = bool(place.codings) or self.is_delivered
-        return Offer(self._file, place.config_sha256, place.site if place.metered else None, may_encode)
+        return Offer(self._file, place.config_sha256, place.site, place.metered, may_encode)
 
     def follow(self, target: Target) -> None:
         """Takes a new place in the same round."""
@@ -215,7 +216,7 @@ class Transfer:
         file.compare_disk(found.chunks)
         if not file.missing and found.file != self._config.sha256:
             raise _HashesDisagree("every chunk matches its signed hash, but the whole file does not")
-        for index in list(chunks.members(file.missing))[:REPORTED_BAD_CHUNKS]:
+        for index in islice(chunks.members(file.missing), REPORTED_BAD_CHUNKS):
             self._report(Kind.STORED_CHUNK, "it changed on disk before the whole-file check", index)
         self._emit(Changed.OFFER)
         await self._back_off()

@@ -18,6 +18,7 @@ from treecast_core.protocol.messages import RoundConfig
 from treecast_core.system.files import PRIVATE, SHARED, SHARED_FOLDER, set_mode, sync
 
 KEPT_MODELS = 2
+INCOMING, INCOMING_ON_OWN_DISK = "incoming", f"{MODELS_FOLDER}/.incoming"
 SLACK_BYTES = 1 << 20  # A disk may be full although it counts this much as free.
 GROUP_READ_ONLY = 0o440
 
@@ -69,17 +70,14 @@ class Store:
     def _incoming(self) -> Path:
         """Beside `models/`, or inside it if that is a disk of its own, because a rename cannot leave its disk."""
         models = self.folder / MODELS_FOLDER
-        return (
-            models / ".incoming"
-            if models.exists() and _is_other_disk(models, self.folder)
-            else self.folder / "incoming"
-        )
+        is_own_disk = models.exists() and _is_other_disk(models, self.folder)
+        return self.folder / (INCOMING_ON_OWN_DISK if is_own_disk else INCOMING)
 
     def partial(self, sha256: bytes) -> Path:
         return self._incoming / f"{sha256.hex()}.part"
 
     def clear_incoming(self, keep: Path | None = None) -> None:
-        for entry in [*self.folder.glob("incoming/*"), *self.folder.glob(f"{MODELS_FOLDER}/.incoming/*")]:
+        for entry in [*self.folder.glob(f"{INCOMING}/*"), *self.folder.glob(f"{INCOMING_ON_OWN_DISK}/*")]:
             if entry != keep:
                 shutil.rmtree(entry) if entry.is_dir() else entry.unlink()
 
@@ -180,7 +178,7 @@ class Store:
 
     def make_room(self, error: OSError, size: int) -> bool:
         """Deletes the oldest model that can be spared, if that could cure the error. Returns whether it did."""
-        free = self._free_bytes()
+        free = self.free_bytes()
         if not is_disk_full(error) or (error.errno == errno.ENOSPC and free >= size + SLACK_BYTES):
             return False  # What is full is another disk than the models'.
         spares = [model for model in self.models[1:] if not _is_held(model.folder)]
@@ -193,11 +191,11 @@ class Store:
         """Why a model of this size could not be stored."""
         if not is_disk_full(error):
             return reason(error)
-        text = f"the disk is full: the model needs {size / 1e6:.1f} MB, {self._free_bytes() / 1e6:.1f} MB is free"
+        text = f"the disk is full: the model needs {size / 1e6:.1f} MB, {self.free_bytes() / 1e6:.1f} MB is free"
         held = [str(model.round) for model in self.models[1:] if _is_held(model.folder)]
         return text + (f"; programs still hold the models of rounds {', '.join(held[:10])}" if held else "")
 
-    def _free_bytes(self) -> int:
+    def free_bytes(self) -> int:
         models = self.folder / MODELS_FOLDER
         return shutil.disk_usage(models if models.exists() else self.folder).free
 

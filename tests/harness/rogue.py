@@ -1,6 +1,7 @@
 """A real agent with one thing wrong: rogue.py FAULT run --dir FOLDER."""
 
 import errno
+import fcntl
 import os
 import pathlib
 import socket
@@ -13,7 +14,7 @@ from edge_agent.cli import main
 from edge_agent.service import transfer
 from treecast_core.relay.content.chunk_file import ChunkFile
 from treecast_core.relay.wire import frames
-from treecast_core.relay.wire.tcp import SO_MAX_PACING_RATE, TlsLink
+from treecast_core.relay.wire.tcp import TlsLink
 
 HONEST_CHUNKS = 3
 fault, sent, last_trickle = sys.argv.pop(1), 0, 0.0
@@ -59,7 +60,7 @@ def not_permitted(*_, **__):
 
 def refusing(real):
     def call(sock, level, option, *rest):
-        if level == socket.IPPROTO_TCP or (level, option) == (socket.SOL_SOCKET, SO_MAX_PACING_RATE):
+        if level == socket.IPPROTO_TCP or (level, option) == (socket.SOL_SOCKET, socket.SO_RCVLOWAT):
             raise OSError(errno.ENOPROTOOPT, "Protocol not available")
         return real(sock, level, option, *rest)
 
@@ -81,6 +82,7 @@ elif fault.endswith("the rename"):
 elif fault == "has a FAT disk":
     os.link = os.chmod = not_permitted
 elif fault == "has a bare kernel":
+    fcntl.ioctl = not_permitted
     socket.socket.setsockopt, socket.socket.getsockopt = map(
         refusing, (socket.socket.setsockopt, socket.socket.getsockopt)
     )

@@ -22,7 +22,7 @@ from edge_agent.storage.layout import Seal
 from tests.harness import damage
 from tests.simulation.fleet import SimulatedFleet
 from tests.weights import training
-from treecast_core.protocol.messages import Bulletin, Flow, KeyMessage, Status, decode
+from treecast_core.protocol.messages import Bulletin, KeyMessage, Status, Traffic, decode
 from treecast_core.protocol.names import ROOT
 from treecast_core.relay.content.chunk_file import ChunkFile
 from treecast_core.system import hashing
@@ -110,20 +110,19 @@ def test_an_idle_fleet_says_next_to_nothing(scenario):
         )
 
 
-@pytest.mark.parametrize("size", [10**9, 1], ids=["boasting", "belittling"])
-def test_one_device_with_false_flows_does_not_make_the_plan_a_star(scenario, size):
+@pytest.mark.parametrize("rate", [10**10, 1], ids=["boasting", "belittling"])
+def test_one_device_with_false_reports_does_not_make_the_plan_a_star(scenario, rate):
     @scenario(12)
     async def _(fleet):
         liar = fleet.record((await deliver(fleet, os.urandom(1_000_000))).round)[0].plan.trees[0]
         liar = next(child for child, parent in liar.items() if parent == ROOT)
-        senders = [ROOT, *fleet.devices]
-        lies = tuple(Flow(sender, size, 500_000, limited=True, probe=size > 1) for sender in senders if sender != liar)
-        fleet.hosts[liar].forge = lambda status: replace(status, flows=lies)
+        lies = Traffic(rate, is_uplink_full=True, receive_rate=rate, silent_parents=tuple(fleet.devices[:8]))
+        fleet.hosts[liar].forge = lambda status: replace(status, traffic=lies)
         for _ in range(4):
             began = now()
             await deliver(fleet, os.urandom(1_000_000))
 
-            assert now() - began < 0.35 * 12 * 1_000_000 / fleet.hosts[ROOT].rate  # A star's time is the whole of that.
+            assert now() - began < 0.2 * 12 * 1_000_000 / fleet.hosts[ROOT].rate  # A star's time is the whole of that.
 
 
 def revoked_in_bulletin(fleet):

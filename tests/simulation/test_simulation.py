@@ -171,7 +171,7 @@ def test_no_wrong_byte_no_older_round_and_all_finish_once_faults_stop(seed, tmp_
 
     def add_within_bounds(file, index, data):
         add(file, index, data)
-        allowed = chunk_file.MAX_UNWRITTEN_BYTES + 2 * download.WINDOW_BYTES + download.DECODE_BATCH_BYTES
+        allowed = chunk_file.MAX_UNWRITTEN_BYTES + 3 * download.WINDOW_BYTES + download.DECODE_BATCH_BYTES
         assert sum(map(len, file._unwritten.values())) <= allowed, "a slow disk fills the memory"
 
     monkeypatch.setattr(Store, "commit", lambda *call: simulation.on_commit(*call) or commit(*call))

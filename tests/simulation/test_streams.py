@@ -97,7 +97,7 @@ def test_a_slow_disk_stops_its_own_stream_and_no_other_on_the_link(tmp_path, sim
 
 
 def test_a_parent_that_ignores_credit_is_left(tmp_path, simulate, monkeypatch):
-    monkeypatch.setattr(SendStream, "lacks_credit", False)
+    monkeypatch.setattr(SendStream, "has_credit", True)
 
     async def steps():
         async with linked_pair(tmp_path) as (one, other, tasks):

@@ -133,8 +133,14 @@ class FakeLink(Link):
     def blocked(self):
         return self._in_flight > WINDOW_BYTES
 
-    def pace(self, rate):
-        pass  # These links lose nothing to bursts.
+    def unacknowledged(self):
+        return self._in_flight
+
+    def recent_round_trip(self):
+        return self.round_trip
+
+    def wake_after(self, size):
+        pass  # Waking costs nothing here.
 
     def write(self, data):
         host, self.last_sent = self._host, now()

@@ -15,9 +15,7 @@ MESSAGES = [
     m.Place(
         DIGEST, 1, 1, DIGEST, (m.Route((m.Peer("a", (("host", 1),)),), (), 1),), (m.Coding(4, DIGEST, ((0, -3),)),)
     ),
-    m.Status(
-        b"i", True, held=(m.Held(1, DIGEST),), flows=(m.Flow("a", 5, 9, True),), proof=m.Assignment(SIGNED, SIGNED)
-    ),
+    m.Status(b"i", True, held=(m.Held(1, DIGEST),), traffic=m.Traffic(5, True), proof=m.Assignment(SIGNED, SIGNED)),
     m.KeyMessage(DIGEST, (SIGNED,), SIGNED),
     m.ErrorReport(1, 2, m.Kind.BAD_CHUNK, 3, "a", "detail"),
     JoinRequest(b"secret", "a", b"request"),
@@ -26,7 +24,9 @@ FRAMES = [
     frames.Subscribe(1, SIGNED, b"\xff", 9),
     frames.Credit(1, 99),
     frames.Heartbeat(),
-    frames.Chunk(1, 2, b"", 9, True, b"data"),
+    frames.Chunk(1, 2, b"", b"data"),
+    frames.Request(1, 2, b"\x01", b"\x02"),
+    frames.News(1, b"\x03"),
     frames.Decline(1),
 ]
 

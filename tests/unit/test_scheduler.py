@@ -9,26 +9,31 @@ from treecast_core.protocol.messages import Signed
 from treecast_core.relay.content import chunks
 from treecast_core.relay.content.chunk_file import CodedChunk
 from treecast_core.relay.sending.scheduler import Scheduler
-from treecast_core.relay.sending.streams import SendQueue, SendStream
+from treecast_core.relay.sending.streams import Coverage, SendQueue, SendStream, Terms
+from treecast_core.relay.tempo import Tempo
 from treecast_core.relay.wire.credit import ReceiveWindow
-from treecast_core.relay.wire.frames import CHUNK_OVERHEAD_BYTES, FrameReader, Subscribe
+from treecast_core.relay.wire.frames import CHUNK_OVERHEAD_BYTES, FrameReader, Request, Subscribe
 
 COUNT, SIZE = 1000, 10_000
 COST = SIZE + CHUNK_OVERHEAD_BYTES
 
 
-def stream(number, credit=1 << 40, rate=0):
-    made = SendStream(request := Subscribe(number, Signed(b"", bytes(64)), b"\xff" * (COUNT // 8), credit))
-    made.update(request)
-    file = SimpleNamespace(config=SimpleNamespace(chunks=COUNT), have=chunks.everything(COUNT), hashes=b"")
-    made.serve(file, SimpleNamespace(routes=[None], rate=rate), None)
+def stream(number, credit=1 << 40, pushed=COUNT, neighbours=(), coverage=None):
+    request = Subscribe(number, Signed(b"", bytes(64)), chunks.to_bitmap(chunks.everything(pushed)), credit)
+    (made := SendStream(request, Tempo())).update(request)
+    file = SimpleNamespace(everything=chunks.everything(COUNT), have=chunks.everything(COUNT), hashes=b"")
+    made.serve(Terms(file, SimpleNamespace(neighbours=neighbours), coverage or Coverage(), False, False), None)
     return made
 
 
-def scheduler_for(*queues, limit=0):
-    scheduler = Scheduler(lambda each: CodedChunk(b"", bytes(SIZE)) if each.ready else None, limit)
+def first_ready(each):
+    return (next(chunks.members(each.upcoming)), CodedChunk(b"", bytes(SIZE))) if each.upcoming else None
+
+
+def scheduler_for(*queues, limit=0, has_room=lambda *_: True):
+    scheduler = Scheduler(first_ready, has_room, limit)
     for queue in queues:
-        scheduler.add(queue, 0)
+        scheduler.wake(queue)
     return scheduler
 
 
@@ -41,6 +46,7 @@ def sent_at(scheduler, now, most=10**6):
     order = []
     while len(order) < most and (turn := scheduler.next_frame(now)):
         order += [frame.stream for frame in FrameReader().feed(turn[1])]
+        scheduler.wake(turn[0])
     return order
 
 
@@ -61,23 +67,63 @@ def test_a_stream_without_credit_holds_up_no_other_and_goes_on_when_it_gets_some
     assert sent_at(scheduler, 0) == [1] * 3
 
 
-def test_the_upload_limit_holds_and_the_peak_rate_shows_it():
+def test_the_upload_limit_holds():
     scheduler, now = scheduler_for(queue_of(stream(1)), queue_of(stream(2)), limit=500_000), 0.0
     while now < 10:
         sent_at(scheduler, now)
-        now = scheduler.resume_at
+        now = scheduler.resume_at(now)
 
     assert scheduler.sent_bytes == pytest.approx(5_000_000, rel=0.01)
-    assert scheduler.peak_rate == pytest.approx(500_000, rel=0.1)
 
 
-@pytest.mark.parametrize("sibling_lags", [False, True])
-def test_a_child_is_held_to_its_planned_rate_only_while_a_sibling_lags(sibling_lags):
-    sibling = queue_of(stream(2, rate=100_000 * sibling_lags))
-    sibling.is_blocked = True
-    scheduler = scheduler_for(sibling, queue_of(stream(1, rate=100_000)))
+def pulling(number, need):
+    (made := stream(number, pushed=0, neighbours=["n"])).on_request(Request(number, need, pulled=b"\x03"), 0)
+    return made
 
-    assert len(sent_at(scheduler, 1)) == (pytest.approx(5, abs=2) if sibling_lags else COUNT)
+
+def test_pushes_go_before_pulls_and_then_the_neediest_goes_first():
+    streams = pulling(1, need=5), pulling(2, need=50), stream(3, pushed=2)
+
+    assert sent_at(scheduler_for(*map(queue_of, streams)), 0) == [3, 3, 2, 2, 1, 1]
+
+
+def test_a_window_with_room_only_for_pushes_holds_pulls_back_and_is_looked_at_again():
+    queues = queue_of(pulling(1, need=5)), queue_of(stream(2, pushed=2))
+    scheduler = scheduler_for(*queues, has_room=lambda is_push, now: is_push or now > 0)
+
+    assert sent_at(scheduler, 0) == [2, 2]
+    assert sent_at(scheduler, scheduler.resume_at(0)) == [1, 1]
+
+
+@pytest.mark.parametrize(("neighbours", "shed"), [((), None), (["n"], b"\x0f")])
+def test_what_has_queued_is_shed_only_for_a_child_that_can_pull_it(neighbours, shed):
+    made = stream(1, pushed=4, neighbours=neighbours)
+    made.tick(0, is_choked=False)
+    assert made.to_push == 0b1111
+
+    made.tick(1, is_choked=False)
+
+    assert (getattr(made.take_news(1), "shed", None), made.to_push) == (shed, 0 if shed else 0b1111)
+
+
+def test_a_claim_that_crosses_its_own_shedding_is_not_answered_twice():
+    made = stream(1, pushed=1, neighbours=["n"])
+    for now in (0, 1):
+        made.tick(now, is_choked=False)
+    assert made.take_news(1).shed == b"\x01"
+
+    made.on_request(Request(1, claimed=b"\x01"), 1)
+
+    assert made.take_news(1) is None
+
+
+def test_a_relay_that_is_behind_gives_its_children_different_chunks():
+    coverage = Coverage()
+    children = [stream(number, neighbours=["n"], coverage=coverage) for number in (1, 2)]
+
+    sent_at(scheduler_for(*map(queue_of, children)), 0, most=4)
+
+    assert [child.sent for child in children] == [0b0101, 0b1010]
 
 
 @given(st.integers(1, 50_000), st.lists(st.integers(256, 20_000), max_size=60), st.randoms())

@@ -1,6 +1,7 @@
 from types import SimpleNamespace
 
 import pytest
+from msgspec.structs import replace
 
 from treecast_core.protocol.messages import Kind, Peer, Place, RoundConfig, Route
 from treecast_core.protocol.names import ROOT
@@ -42,7 +43,7 @@ def test_a_new_place_leaves_only_the_parents_that_it_drops():
 
 def test_a_silent_parent_is_blamed_and_its_stripe_goes_to_the_fallback():
     subscriptions, *_ = child(place("ac", "b"))
-    subscriptions.on_measured("b", last_heard=5, rate=600_000, round_trip=0.01)
+    subscriptions.on_heard("b", last_heard=5, round_trip=0.01)
 
     assert subscriptions.tick(5) == [
         Fault(7, Kind.PARENT_LOST, "it is silent", "a"),
@@ -78,3 +79,18 @@ def test_only_a_link_that_has_answered_makes_its_closing_the_parents_fault(has_a
         subscriptions.on_answer("a")
 
     assert any(isinstance(action, Fault) for action in subscriptions.on_link_closed("a", "", 1)) == has_answered
+
+
+def test_neighbours_get_a_stream_once_they_are_linked_and_a_liar_never_again():
+    subscriptions, *_ = child(replace(place("a"), neighbours=(Peer("b"), Peer("far"))))
+
+    assert subscriptions.greet(["a", "b", "far"], 9, now=1) == [Ask("b", 0, True)]
+    assert subscriptions.give_up("b", 1, Kind.BAD_CHUNK)[1:] == [Leave("b")]
+    assert (subscriptions.greet(["b"], 9, now=99), subscriptions.widen()) == ([], [Dial(Peer("far"))])
+
+
+def test_a_place_without_neighbours_ends_their_streams():
+    subscriptions, *_ = child(replace(place("a"), neighbours=(Peer("b"),)))
+    subscriptions.greet(["b"], 9, now=1)
+
+    assert subscriptions.follow(place(""), 2) == [Leave("b"), Leave("a"), Ask(ROOT, EVEN | ODD, True)]

@@ -15,7 +15,7 @@ from treecast_core.errors import OtherFormat, Untrusted
 from treecast_core.protocol.names import NAME_PATTERN, is_file_name
 
 FORMAT = 1
-PROTOCOL = 2
+PROTOCOL = 3
 BYTE_PLANES = 2  # The id of the coding in relay/content/coding.py. Any change to its bytes needs a new id.
 MAX_MESSAGE_BYTES = 256 << 10
 MAX_FILE_BYTES = 32 << 30
@@ -26,11 +26,10 @@ MAX_STRIPES = 8
 MAX_CHILDREN = 64
 MAX_ADDRESSES = 8
 MAX_SHIFTS = 16
-MAX_FLOWS = 32
+MAX_NEIGHBOURS = 16
 MAX_KEYS = 1000
 MAX_REVOKED = 4000
 MAX_TEXT = 300
-MAX_FLOW = 1 << 40
 MAX_RATE = 10**11
 
 Name = Annotated[str, Meta(pattern=NAME_PATTERN)]
@@ -39,6 +38,7 @@ Digest = Annotated[bytes, Meta(min_length=32, max_length=32)]
 PublicKey = Digest
 Nonce = Annotated[bytes, Meta(max_length=16)]
 Count = Annotated[int, Meta(ge=0, le=1 << 53)]
+Rate = Annotated[int, Meta(ge=0, le=MAX_RATE)]  # Bytes a second.
 Port = Annotated[int, Meta(ge=1, le=65535)]
 Width = Annotated[int, Meta(ge=0, le=8)]
 CodingId = Annotated[int, Meta(ge=0, le=255)]
@@ -118,11 +118,14 @@ class Place(Message, frozen=True):
     site: Text = ""
     metered: bool = False
     reachable: bool = False  # Its parents will dial it.
-    probe: bool = False
+    retired: bool = False  # Messages are arrays, so a field that has no more use keeps its position.
     report_ms: Count = 500
     rate: Count = 0  # Bytes a second that each stripe should bring, or 0 if nobody knows.
     errors_seen: Count = 0
     cancelled: bool = False
+    # Those that it links to, besides the trees, to pull late chunks. With none, it takes only what its parents push.
+    neighbours: Annotated[tuple[Peer, ...], Meta(max_length=MAX_NEIGHBOURS)] = ()
+    inside: bool = False  # Its site has another gateway, so it pulls only from within the site.
 
 
 class Assignment(Message, frozen=True):
@@ -148,18 +151,15 @@ class KeyMessage(Message, frozen=True):
     bulletin: Signed
 
 
-class Flow(Message, frozen=True):
-    """What a receiver saw of one sender."""
+class Traffic(Message, frozen=True):
+    """What a host has moved since its last report."""
 
-    sender: Name
-    size: Annotated[int, Meta(ge=0, le=MAX_FLOW)]
-    microseconds: Annotated[int, Meta(ge=1, le=MAX_FLOW)]
-    limited: bool  # The sender had more ready than the path would take.
-    probe: bool = False
-
-    @property
-    def rate(self) -> int:
-        return min(MAX_RATE, self.size * 1_000_000 // self.microseconds)
+    send_rate: Rate  # Out of its site.
+    is_uplink_full: bool  # It had more to send than the network would take.
+    receivers: Count = 0  # The most that it was sending to at once.
+    is_choked: bool = False  # Its uplink is so slow that it has stopped relaying.
+    receive_rate: Rate = 0
+    silent_parents: Annotated[tuple[Name, ...], Meta(max_length=MAX_STRIPES)] = ()
 
 
 class Held(Message, frozen=True):
@@ -180,16 +180,17 @@ class Status(Message, frozen=True):
     verified_bytes: Count = 0
     wire_bytes: Count = 0
     failure: Text = ""
-    flows: Annotated[tuple[Flow, ...], Meta(max_length=MAX_FLOWS)] = ()
+    retired_list: Annotated[tuple[msgspec.Raw, ...], Meta(max_length=32)] = ()
     answers: bool = False  # It is the first status since a roll call.
     proof: Assignment | None = None  # Its target, for a coordinator that has lost track of rounds.
     protocol: Count = 1
     version: Annotated[str, Meta(max_length=32)] = ""
     codings: Annotated[tuple[CodingId, ...], Meta(max_length=16)] = ()  # Those that it can decode.
     revision: Count = 0  # Of its place in `round`.
-    peak_rate: Count = 0  # The fastest that it has sent, in bytes a second.
+    retired_count: Count = 0
     warning: Text = ""  # A trouble that does not keep it from getting models.
     key_digest: Nonce = b""  # Of the last key message that it accepted, so that a dropped one is sent again.
+    traffic: Traffic | None = None
 
 
 class Kind(StrEnum):

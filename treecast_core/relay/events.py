@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from treecast_core.protocol.messages import Flow, Kind
+from treecast_core.protocol.messages import Kind
 
 
 @dataclass(frozen=True)
@@ -33,8 +33,11 @@ class ChunkDamaged:
 
 
 @dataclass(frozen=True)
-class ProbeMeasured:
-    flow: Flow
+class RelayStalled:
+    """A child of the root has stopped passing its first copies on."""
+
+    round: int
+    peer: str
 
 
-RelayEvent = Fault | BaseSuspected | ChunkDamaged | ProbeMeasured
+RelayEvent = Fault | BaseSuspected | ChunkDamaged | RelayStalled

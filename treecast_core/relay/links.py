@@ -13,6 +13,7 @@ from treecast_core.system.daemon import now
 
 IDLE_LINK_SECONDS = 120  # A NAT remembers a quiet connection for longer than this, so links need no keep-alives.
 LINKS_PER_PEER = 4
+USUAL_OF_LINKS = 8
 MIN_REDIAL_SECONDS = 1.0
 MAX_REDIAL_SECONDS = 20.0
 KEEP_DIALLING_SECONDS = 12.0  # A link to an address that has gone takes most of this to end.
@@ -34,6 +35,7 @@ class LinkPool:
         self._transport, self._is_revoked, self._user = transport, is_revoked, user
         self._links: dict[str, list[Link]] = {}
         self._incompatible: dict[str, list[Link]] = {}
+        self.usual_round_trip = 0.0
         self._backoffs: dict[str, _Backoff] = {}
         self._to_dial: asyncio.Queue[tuple[Peer, _Backoff]] = asyncio.Queue()
         self._ensured: dict[Peer, float] = {}  # Until when each is dialled again if it has no link.
@@ -130,6 +132,7 @@ class LinkPool:
             links[0].close()
         if not link.is_compatible:
             return
+        self.usual_round_trip += (link.round_trip - self.usual_round_trip) / min(len(self._links), USUAL_OF_LINKS)
         for older in links:
             if older.remote[0] != link.remote[0] and not older.blocked:
                 older.send(Heartbeat())  # If the peer has left that address, this goes unanswered and ends the link.

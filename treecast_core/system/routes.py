@@ -2,8 +2,11 @@
 
 import asyncio
 import errno
+import fcntl
 import socket
 import struct
+import sys
+import termios
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -31,6 +34,17 @@ def _tcp_info(sock: socket.socket) -> tuple[int, int, int]:
 def least_round_trip(sock: socket.socket) -> float:
     measured = [microseconds / 1e6 for microseconds in _tcp_info(sock)[1:] if 0 < microseconds < 0xFFFFFFFF]
     return min(measured, default=ASSUMED_ROUND_TRIP)
+
+
+def smoothed_round_trip(sock: socket.socket) -> float:
+    return _tcp_info(sock)[1] / 1e6
+
+
+def unacknowledged_bytes(sock: socket.socket) -> int:
+    try:
+        return int.from_bytes(fcntl.ioctl(sock, termios.TIOCOUTQ, bytes(4)), sys.byteorder)
+    except OSError:
+        return 0
 
 
 def local_hosts() -> list[str]:

@@ -44,6 +44,7 @@ class ChunkFile:
         self.config = config
         self.path = path  # It changes only on the disk's thread, so a rename never races with a load.
         self.hashes: bytes | None = None
+        self.everything = chunks.everything(config.chunks)
         self.have = 0
         self._disk = disk
         self._unwritten: dict[int, bytes] = {}
@@ -52,7 +53,7 @@ class ChunkFile:
 
     @property
     def missing(self) -> int:
-        return chunks.everything(self.config.chunks) & ~self.have
+        return self.everything ^ self.have
 
     @property
     def wanted(self) -> int:

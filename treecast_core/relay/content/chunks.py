@@ -1,7 +1,7 @@
 """Cutting a file into chunks. A set of chunks is an integer with one bit for each."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from hashlib import sha256
@@ -59,4 +59,20 @@ def stripe(index: int, stripes: int, count: int) -> int:
 
 
 def members(chunks: int) -> Iterator[int]:
-    return (index for index, bit in enumerate(reversed(f"{chunks:b}")) if bit == "1")
+    """In order. It is quick for the first few."""
+    while chunks:
+        lowest = chunks & -chunks
+        yield lowest.bit_length() - 1
+        chunks ^= lowest
+
+
+def set_of(indexes: Iterable[int]) -> int:
+    return sum(1 << index for index in indexes)
+
+
+def to_bitmap(chunks: int) -> bytes:
+    return chunks.to_bytes((chunks.bit_length() + 7) // 8, "little")
+
+
+def from_bitmap(bitmap: bytes) -> int:
+    return int.from_bytes(bitmap, "little")

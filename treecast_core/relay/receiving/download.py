@@ -1,20 +1,27 @@
-"""One round's way in: carries out what `subscriptions` decides, and checks every chunk that comes of it."""
+"""One round's way in: carries out what `subscriptions` and `pulls` decide, and checks every chunk that comes of it."""
 
+import math
+import random
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
+from typing import Protocol
 
 from treecast_core.errors import Untrusted
-from treecast_core.protocol.messages import Addresses, Flow, Kind, Peer
+from treecast_core.protocol.messages import Addresses, Kind, Peer
 from treecast_core.protocol.names import ROOT
 from treecast_core.protocol.trust import Target
+from treecast_core.relay.content import chunks
 from treecast_core.relay.content.chunk_file import ChunkFile, CodedChunk, FindBase
 from treecast_core.relay.events import BaseSuspected, Fault, RelayEvent
 from treecast_core.relay.links import LinkPool
 from treecast_core.relay.receiving.decoder import Decoder, Failure
+from treecast_core.relay.receiving.pulls import Pulls
 from treecast_core.relay.receiving.subscriptions import Action, Ask, Dial, Leave, Subscriptions
+from treecast_core.relay.tempo import Tempo
 from treecast_core.relay.wire import frames
+from treecast_core.relay.wire.batching import ReadBatch
 from treecast_core.relay.wire.credit import ReceiveWindow
 from treecast_core.relay.wire.link import Link
 from treecast_core.system.daemon import now
@@ -23,6 +30,23 @@ from treecast_core.system.worker import Worker
 WINDOW_BYTES = 8 << 20  # For all stripes together. It fills 500 Mbit/s at a round trip of 100 ms.
 # Waking another thread costs half as much as decoding a chunk, so those that no child waits for go in batches.
 DECODE_BATCH_BYTES = 512 << 10
+NEIGHBOUR_SHARE = 1 / 16  # Of that window, for a source that pushes nothing.
+MAX_NEIGHBOUR_STREAMS = 32
+LAST_TICKS = 4  # This near the end, every packet is read at once.
+
+
+class Sender(Protocol):
+    """The upload, as a download sees it."""
+
+    def is_awaited(self, file: ChunkFile, index: int) -> bool: ...
+
+    def forward(self, file: ChunkFile, index: int, chunk: CodedChunk, *, is_unplanned: bool) -> None: ...
+
+    def review(self) -> None: ...
+
+    def receivers(self, file: ChunkFile, *, only_local: bool) -> list[str]: ...
+
+    def passed_on(self, file: ChunkFile) -> int: ...
 
 
 @dataclass(frozen=True)
@@ -33,9 +57,8 @@ class DownloadContext:
     stream_ids: Iterator[int]
     find_base: FindBase
     worker: Worker
-    is_awaited: Callable[[ChunkFile, int], bool]
-    forward_chunk: Callable[[ChunkFile, int, CodedChunk], None]
-    forward_hashes: Callable[[], None]
+    upload: Sender
+    tempo: Tempo
     emit: Callable[[RelayEvent], None]
 
 
@@ -45,6 +68,7 @@ class _Stream:
     link: Link
     window: ReceiveWindow
     is_open: bool = True
+    batch: ReadBatch = field(default_factory=ReadBatch)
 
 
 class Download:
@@ -53,12 +77,15 @@ class Download:
     ) -> None:
         self.wire_bytes = 0
         self._links, self._stream_ids, self._emit = context.links, context.stream_ids, context.emit
-        self._forward_chunk, self._forward_hashes = context.forward_chunk, context.forward_hashes
-        self._is_awaited = context.is_awaited
+        self._upload, self._tempo = context.upload, context.tempo
         self._file, self._target, self._root_addresses = file, target, root
         self._subscriptions = Subscriptions(file, self._links, target.place)
+        self._began = now()
+        max_pulled, rng = WINDOW_BYTES // file.config.chunk_size, random.Random(random.random())
+        self._pulls = Pulls(file, max_pulled, context.tempo, self._began, rng)
+        self._verified_bytes = self._verified_at_tick = 0
         self._decoder = Decoder(file.config, file.is_genuine, context.find_base, context.worker)
-        self._streams: dict[str, _Stream] = {}  # By parent.
+        self._streams: dict[str, _Stream] = {}  # By source.
         self._former: dict[str, _Stream] = {}  # What was already on its way when we left a parent is still of use.
         self._undecoded: deque[tuple[_Stream, frames.Chunk]] = deque()
         self._batch_chunks = max(1, DECODE_BATCH_BYTES // file.config.chunk_size)
@@ -73,6 +100,8 @@ class Download:
 
     def follow(self, target: Target) -> None:
         self._target = target
+        if not target.place.neighbours:  # No news will come any more, so nothing may depend on an answer.
+            self._pulls.forget_pulls()
         refused, was_asking = len(self._decoder.refused), bool(self._streams)
         for offered in target.place.codings:
             self._decoder.allow(offered)
@@ -81,7 +110,7 @@ class Download:
             self.ask_again()
 
     def ask_again(self) -> None:
-        """Some chunks that our parents have sent are missing after all."""
+        """Some chunks that our sources have sent are missing after all."""
         self._apply(self._subscriptions.subscribe(now(), again=True))
 
     def close(self) -> None:
@@ -106,18 +135,16 @@ class Download:
         if not (stream := self._streams.get(ask.peer)):
             if not (link := self._links.get(ask.peer)):
                 return
-            link.meter.restart()
             link.reader.limit = frames.MAX_DATA_FRAME
             stream = self._streams[ask.peer] = _Stream(next(self._stream_ids), link, ReceiveWindow(0))
         file, place = self._file, self._target.place
-        stream.link.meter.expect(now())
-        stream.window.size = WINDOW_BYTES * max(1, ask.chunks.bit_count()) // file.config.chunks
+        stream.window.size = int(WINDOW_BYTES * max(NEIGHBOUR_SHARE, ask.chunks.bit_count() / file.config.chunks))
         stream.window.grant()
-        wanted = ask.chunks & file.wanted
+        wanted = self._pulls.subscribe(ask.peer, ask.chunks & file.wanted, stream.link.round_trip, again=ask.again)
         request = frames.Subscribe(
             stream.id,
             self._target.assignment.place,
-            wanted.to_bytes((wanted.bit_length() + 7) // 8, "little"),
+            chunks.to_bitmap(wanted),
             stream.window.granted,
             hashes=file.hashes is None,
             again=ask.again,
@@ -128,10 +155,25 @@ class Download:
     def _leave(self, leave: Leave) -> None:
         if stream := self._streams.pop(leave.peer, None):
             stream.is_open = False
+            stream.link.wake_after(0)
+            self._pulls.remove(leave.peer)
             self._former[leave.peer] = stream
             stream.link.send(frames.Unsubscribe(stream.id))
             if leave.close_link:
                 stream.link.close()
+
+    @property
+    def _is_backed_up(self) -> bool:
+        return self._file.is_congested or len(self._undecoded) > self._batch_chunks
+
+    @property
+    def _may_pull(self) -> bool:
+        return bool(self._target.place.neighbours) and self._file.hashes is not None and not self._is_backed_up
+
+    def _send_requests(self) -> None:
+        for peer, pull in self._pulls.take().items():
+            stream, sets = self._streams[peer], (pull.pulled, pull.claimed, pull.passed_on)
+            stream.link.send(frames.Request(stream.id, pull.need, *map(chunks.to_bitmap, sets)))
 
     # What the links tell us
 
@@ -145,7 +187,7 @@ class Download:
     def on_dial_failed(self, peer: str, why: str) -> None:
         self._apply(self._subscriptions.on_dial_failed(peer, why, now()))
 
-    def on_frame(self, link: Link, frame: frames.Chunk | frames.Hashes | frames.Decline) -> None:
+    def on_frame(self, link: Link, frame: frames.ToReceiver) -> None:
         stream = self._streams.get(link.peer)
         if not stream or stream.id != frame.stream:
             stream = self._former.get(link.peer)
@@ -156,10 +198,22 @@ class Download:
         match frame:
             case frames.Chunk():
                 self._on_chunk(stream, frame)
+            case frames.News() if stream.is_open:
+                self._on_news(link.peer, frame)
             case frames.Hashes() if stream.is_open and self._file.hashes is None:
                 self._on_hashes(link.peer, frame.hashes)
             case frames.Decline() if stream.is_open:
                 self._apply(self._subscriptions.give_up(link.peer, now()))
+
+    def _on_news(self, peer: str, news: frames.News) -> None:
+        offered = chunks.from_bitmap(news.offered) & self._file.everything
+        self._pulls.on_news(peer, offered, chunks.from_bitmap(news.shed), now())
+        if self._may_pull:
+            if news.shed:
+                self._pulls.pull_from_all(now())
+            else:
+                self._pulls.pull_from(peer, now())
+            self._send_requests()
 
     def _on_hashes(self, peer: str, hashes: bytes) -> None:
         self.wire_bytes += len(hashes)
@@ -170,7 +224,7 @@ class Download:
         self._subscriptions.forgive_delay(now())
         if self._file.wanted != wanted:  # Now we know which of the chunks on disk are good.
             self._apply(self._subscriptions.subscribe(now()))
-        self._forward_hashes()
+        self._upload.review()
 
     def _on_chunk(self, stream: _Stream, frame: frames.Chunk) -> None:
         if frame.index >= self._file.config.chunks:
@@ -180,15 +234,20 @@ class Download:
                 raise Untrusted("it sent more than its credit")
             return
         self.wire_bytes += len(frame.data)
+        peer = stream.link.peer
+        was_pulled = self._pulls.on_chunk(peer, frame.index, now())
         if not self._is_of_use(stream, frame):
             self._consume(stream, frame)
         elif frame.coding:
             self._undecoded.append((stream, frame))
-            self._decode(is_urgent=self._is_awaited(self._file, frame.index))
+            self._decode(is_urgent=self._upload.is_awaited(self._file, frame.index))
         else:
             is_genuine = self._file.is_genuine(frame.index, frame.data)
             self._on_checked(stream, frame, frame.data if is_genuine else Failure.BAD_CHUNK)
             self._decode()  # What waits for its batch may now be all that is missing.
+        if was_pulled and self._may_pull:
+            self._pulls.pull_from(peer, now())
+            self._send_requests()
 
     def _is_of_use(self, stream: _Stream, frame: frames.Chunk) -> bool:
         file = self._file
@@ -219,9 +278,9 @@ class Download:
         if isinstance(result, bytes):
             if not self._file.has(index):
                 self._file.add(index, result)
-                self._forward_chunk(self._file, index, CodedChunk(frame.coding, frame.data))
-                if stream.is_open:
-                    self._subscriptions.on_verified(peer, len(result), now())
+                self._verified_bytes += len(result)
+                chunk, is_unplanned = CodedChunk(frame.coding, frame.data), bool(self._pulls.unplanned >> index & 1)
+                self._upload.forward(self._file, index, chunk, is_unplanned=is_unplanned)
         elif stream.is_open and result is Failure.BAD_CHUNK:
             detail = "it does not match its signed hash"
             self._apply(self._subscriptions.give_up(peer, now(), Kind.BAD_CHUNK, detail, index))
@@ -235,11 +294,12 @@ class Download:
     # Credit
 
     def _consume(self, stream: _Stream, frame: frames.Chunk) -> None:
+        self._pulls.on_checked(frame.index)
         stream.window.consume(frame.cost)
         self._grant(stream)
 
     def _grant(self, stream: _Stream) -> None:
-        """While the disk is behind, parents get no new credit, and so our memory stays flat."""
+        """While the disk is behind, sources get no new credit, and so our memory stays flat."""
         if stream.is_open and not self._file.is_congested and stream.window.grant():
             stream.link.send(frames.Credit(stream.id, stream.window.granted))
 
@@ -248,20 +308,50 @@ class Download:
         for stream in self._streams.values():
             self._grant(stream)
 
-    # Judging the parents
+    # Keeping time
 
     def tick(self, *, we_were_late: bool) -> None:
+        file, subscriptions, time = self._file, self._subscriptions, now()
         self._decode(is_urgent=True)  # No chunk waits for its batch for longer than a tick.
+        lately, self._verified_at_tick = self._verified_bytes - self._verified_at_tick, self._verified_bytes
+        is_ending = file.config.size - file.verified_bytes < LAST_TICKS * lately
         for peer, stream in self._streams.items():
-            link = stream.link
-            self._subscriptions.on_measured(peer, link.last_heard, link.meter.recent_rate, link.round_trip)
-        if we_were_late or self._file.is_congested or len(self._undecoded) > self._batch_chunks:
-            self._subscriptions.forgive_delay(now())
-        self._apply(self._subscriptions.tick(now()))
+            subscriptions.on_heard(peer, stream.link.last_heard, stream.link.round_trip)
+            if stream.batch.tick(stream.window.received, is_urgent=is_ending):
+                stream.link.wake_after(stream.batch.size)
+        if lately:
+            subscriptions.on_progress(lately, int(self._verified_bytes / self._seconds), time)
+        if we_were_late or self._is_backed_up:
+            subscriptions.forgive_delay(time)
+        self._apply(subscriptions.tick(time))
+        if self._target.place.neighbours:
+            self._turn_to_neighbours(time)
 
-    def overdue_after(self) -> dict[Link, float]:
-        overdue = self._subscriptions.overdue_after()
-        return {stream.link: overdue[peer] for peer, stream in self._streams.items() if peer in overdue}
+    def _turn_to_neighbours(self, time: float) -> None:
+        """While the trees keep up, only the root gets a stream besides the parents, so that it can seed through us."""
+        file, place, subscriptions, pulls = self._file, self._target.place, self._subscriptions, self._pulls
+        is_held_up = subscriptions.is_held_up(time)
+        if self._may_pull:
+            depths = [route.depth for route in place.routes]
+            lag_chunks = (max(depths) - min(depths)) * len(depths)
+            pulls.tick(self._upload.passed_on(file), lag_chunks, time, is_held_up=is_held_up)
+        names = [peer.id for peer in place.neighbours if peer.id == ROOT]
+        if pulls.is_hungry or is_held_up:
+            names += [*(peer.id for peer in place.neighbours), *self._upload.receivers(file, only_local=place.inside)]
+        # Each new source sends the hash list if we lack it, so until then there is one more every second.
+        most = min(MAX_NEIGHBOUR_STREAMS, math.inf if file.hashes else time - self._began)
+        self._apply(subscriptions.greet(names, int(most), time))
+        self._send_requests()
+        if (pulls.is_starved or is_held_up) and not self._tempo.is_overloaded:
+            self._apply(subscriptions.widen())
 
-    def unlinked_flows(self) -> list[Flow]:
-        return self._subscriptions.unlinked_flows(now())
+    @property
+    def _seconds(self) -> float:
+        return max(1, now() - self._began)  # A first burst says little.
+
+    @property
+    def rate(self) -> float:
+        return self.wire_bytes / self._seconds
+
+    def silent_parents(self) -> list[str]:
+        return self._subscriptions.silent_parents(now())

@@ -30,6 +30,7 @@ class PathEstimate:
     depth: int
     chunk_size: int
     is_root: bool = False
+    has_neighbours: bool = False  # Then `rate` may be far above this parent's, and there is no hurry to leave it.
 
     @property
     def _chunk_seconds(self) -> float:
@@ -47,7 +48,8 @@ class PathEstimate:
     @property
     def silence(self) -> float:
         """How long a healthy link can be quiet: TCP takes longer to recover on slow and distant ones."""
-        recovery = ROUND_TRIPS * self.round_trip + LOSS_RECOVERY_BYTES / max(self.rate, SLOWEST_RATE)
+        rate = SLOWEST_RATE if self.has_neighbours else max(self.rate, SLOWEST_RATE)
+        recovery = ROUND_TRIPS * self.round_trip + LOSS_RECOVERY_BYTES / rate
         return self._leniency * (SILENCE_SECONDS + recovery)
 
     @property

@@ -1,30 +1,23 @@
-"""What a child asks for, and from whom. Pure: events and the time go in, and actions come out."""
+"""Which parent pushes each stripe, and which neighbours have a stream. Pure: events go in, and actions come out."""
 
-from collections.abc import Container
+from collections.abc import Container, Iterable
 from dataclasses import dataclass
-from typing import Protocol
 
-from treecast_core.protocol.messages import Flow, Kind, Peer, Place, RoundConfig
+from treecast_core.protocol.messages import Kind, Peer, Place
 from treecast_core.protocol.names import ROOT
 from treecast_core.relay.content import chunks
 from treecast_core.relay.events import Fault
 from treecast_core.relay.receiving.patience import PathEstimate, Timers, Verdict
+from treecast_core.relay.receiving.pulls import Progress
 
 PARENT_DIAL_SECONDS = 1.0  # How long a parent gets to dial us before we dial it.
 RETRY_PARENT_SECONDS = 2.0
 UNKNOWN_ROUND_TRIP = 0.25
 
 
-class Progress(Protocol):
-    config: RoundConfig
-
-    @property
-    def missing(self) -> int: ...
-
-
 @dataclass(frozen=True)
 class Ask:
-    """Ask this parent for what we lack of these chunks, on a new stream if we have none with it."""
+    """Ask this peer to push what we lack of these chunks, on a new stream if we have none with it."""
 
     peer: str
     chunks: int
@@ -54,7 +47,6 @@ class _Parent:
     depth: int = 0
     is_subscribed: bool = False
     has_answered: bool = False
-    rate: int = 0
     round_trip: float = UNKNOWN_ROUND_TRIP
 
 
@@ -65,15 +57,19 @@ class Subscriptions:
         self.liars: set[str] = set()
         self._progress, self._linked, self._place = progress, linked, place
         self._parents: dict[str, _Parent] = {}
+        self._neighbours: dict[str, None] = {}  # Those that have a stream, and push nothing.
         self._fallbacks = [0] * len(place.routes)  # For each stripe, how many parents we have given up on.
         self._retry_at: dict[str, float] = {}
-        self._best_rate = 0
+        self._rate = self._best_rate = 0
 
     def follow(self, place: Place, now: float) -> list[Action]:
         """A new place overrides the fallbacks that we chose ourselves."""
+        left = []
+        if not place.neighbours or place.inside != self._place.inside:
+            left, self._neighbours = [Leave(name) for name in self._neighbours], {}
         self._place = place
         self._fallbacks = [0] * len(place.routes)
-        return self.subscribe(now)
+        return [*left, *self.subscribe(now)]
 
     def subscribe(self, now: float, *, again: bool = False) -> list[Action]:
         """Asks each stripe's present parent for it."""
@@ -91,7 +87,9 @@ class Subscriptions:
                 self._parents[peer.id] = parent
             parent.chunks |= chunks.stripe(stripe, len(routes), self._progress.config.chunks)
             parent.depth = max(parent.depth, route.depth)
+        self._neighbours = {name: None for name in self._neighbours if name not in self._parents}
         actions: list[Action] = [Leave(name) for name in former]
+        actions += [Ask(name, 0, again) for name in self._neighbours]
         for name, parent in self._parents.items():
             actions += [Ask(name, parent.chunks, again)] if parent.is_subscribed else self._connect(parent, now)
         return actions
@@ -112,6 +110,23 @@ class Subscriptions:
             return [Ask(name, parent.chunks, again=True)]
         return [Dial(parent.peer)] if now >= parent.dial_at else []
 
+    def greet(self, names: Iterable[str], most: int, now: float) -> list[Action]:
+        """Opens streams to those of these peers that are linked, until `most` neighbours have one."""
+        actions: list[Action] = []
+        for name in names:
+            if name in self._neighbours or name in self._parents or len(self._neighbours) >= most:
+                continue
+            if name in self._linked and name not in self.liars and now >= self._retry_at.get(name, 0):
+                self._neighbours[name] = None
+                actions.append(Ask(name, 0, again=True))
+        return actions
+
+    def widen(self) -> list[Action]:
+        """Dials the neighbours. Handshakes are dear, so this waits until the trees have fallen behind."""
+        return [
+            Dial(peer) for peer in self._place.neighbours if peer.id not in self._linked and peer.id not in self.liars
+        ]
+
     def give_up(
         self, name: str, now: float, kind: Kind | None = None, detail: str = "", chunk: int | None = None
     ) -> list[Action]:
@@ -126,6 +141,9 @@ class Subscriptions:
         if self._parents.pop(name, None):
             # A silent link may be dead without our kernel knowing it.
             actions += [Leave(name, close_link=kind is Kind.PARENT_LOST), *self.subscribe(now)]
+        elif name in self._neighbours:
+            del self._neighbours[name]
+            actions.append(Leave(name))
         return actions
 
     # Events
@@ -140,9 +158,11 @@ class Subscriptions:
         return [Leave(name), *self._connect(parent, now)]
 
     def on_link_closed(self, name: str, offence: str, now: float) -> list[Action]:
-        parent = self._parents[name]
         if offence:
             return self.give_up(name, now, Kind.BAD_FRAME, offence)
+        if not (parent := self._parents.get(name)):
+            self._neighbours.pop(name, None)
+            return [Leave(name)]
         if parent.has_answered and self._owes_us(parent):
             return self.give_up(name, now, Kind.PARENT_LOST, "it closed the link")
         parent.is_subscribed = parent.has_answered = False
@@ -156,16 +176,19 @@ class Subscriptions:
         return []
 
     def on_answer(self, name: str) -> None:
-        self._parents[name].has_answered = True
+        if parent := self._parents.get(name):
+            parent.has_answered = True
 
-    def on_verified(self, name: str, size: int, now: float) -> None:
-        self._parents[name].timers.progress(size, self._expected_rate, now)
+    def on_progress(self, size: int, rate: int, now: float) -> None:
+        """While chunks come from anywhere, no parent has stalled us. `rate` is the download's so far."""
+        self._rate, self._best_rate = rate, max(self._best_rate, rate)
+        for parent in self._parents.values():
+            parent.timers.progress(size, self._place.rate or self._best_rate, now)
 
-    def on_measured(self, name: str, last_heard: float, rate: int, round_trip: float) -> None:
-        parent = self._parents[name]
-        parent.timers.last_heard = max(parent.timers.last_heard, last_heard)
-        parent.rate, parent.round_trip = rate, round_trip
-        self._best_rate = max(self._best_rate, rate)
+    def on_heard(self, name: str, last_heard: float, round_trip: float) -> None:
+        if parent := self._parents.get(name):
+            parent.timers.last_heard = max(parent.timers.last_heard, last_heard)
+            parent.round_trip = round_trip
 
     def forgive_delay(self, now: float) -> None:
         """The wait so far was our own doing."""
@@ -187,28 +210,25 @@ class Subscriptions:
                 actions += self._connect(parent, now)
         return actions
 
-    # What the coordinator should hear
-
-    def overdue_after(self) -> dict[str, float]:
-        """For each parent that owes us chunks, how long it may be quiet before that is news."""
-        return {name: self._path(parent).overdue for name, parent in self._awaited().items()}
-
-    def unlinked_flows(self, now: float) -> list[Flow]:
-        """Parents that cannot even finish a handshake have sent us nothing, which also says something."""
-        flows = []
+    def silent_parents(self, now: float) -> list[str]:
+        """Those that the coordinator should hear of, although it is too soon to leave them."""
+        silent = []
         for name, parent in self._awaited().items():
-            waited = now - parent.timers.last_heard
-            if not parent.is_subscribed and waited > PARENT_DIAL_SECONDS + self._path(parent).overdue:
-                flows.append(Flow(name, 0, int(waited * 1e6), limited=True))
-        return flows
+            patience = self._path(parent).overdue + (0 if parent.is_subscribed else PARENT_DIAL_SECONDS)
+            if now - parent.timers.last_heard > patience:
+                silent.append(name)
+        return silent
+
+    def is_held_up(self, now: float) -> bool:
+        """Whether a parent is silent, or alive while next to nothing arrives."""
+        waits = ((now - parent.timers.paid_until, self._path(parent)) for parent in self._awaited().values())
+        return any(waited > 2 * path.overdue for waited, path in waits) or bool(self.silent_parents(now))
 
     def _awaited(self) -> dict[str, _Parent]:
         return {name: parent for name, parent in self._parents.items() if self._owes_us(parent)}
 
-    @property
-    def _expected_rate(self) -> int:
-        return self._place.rate or self._best_rate
-
     def _path(self, parent: _Parent) -> PathEstimate:
-        rate, chunk_size = parent.rate or self._expected_rate, self._progress.config.chunk_size
-        return PathEstimate(rate, parent.round_trip, parent.depth, chunk_size, parent.peer.id == ROOT)
+        rate, chunk_size = self._rate / len(self._parents) or self._place.rate, self._progress.config.chunk_size
+        return PathEstimate(
+            rate, parent.round_trip, parent.depth, chunk_size, parent.peer.id == ROOT, bool(self._place.neighbours)
+        )

@@ -6,6 +6,7 @@ from collections.abc import Callable, Container
 from itertools import islice
 
 from treecast_core.errors import is_shortage
+from treecast_core.relay.content import chunks
 from treecast_core.relay.content.chunk_file import ChunkFile, CodedChunk, FindBase
 from treecast_core.relay.events import ChunkDamaged
 from treecast_core.relay.sending.streams import SendStream
@@ -52,13 +53,22 @@ class Loader:
         self._waiting: dict[SendStream, None] = {}
         self._has_work = asyncio.Event()
 
-    def first_ready(self, stream: SendStream) -> CodedChunk | None:
+    def first_ready(self, stream: SendStream) -> tuple[int, CodedChunk] | None:
         """The stream's next chunk, if it is in the cache. Orders a load if the cache is about to run out."""
-        upcoming = [self._cache.get(key) for key in _keys(stream, LOOK_AHEAD)]
-        if not all(upcoming):
-            self._waiting[stream] = None
-            self._has_work.set()
-        return upcoming[0] if upcoming else None
+        upcoming, first = stream.upcoming, None
+        if not (upcoming and (terms := stream.terms)):
+            return None
+        number, tag = terms.file.config.round, stream.coding.tag if stream.coding else b""
+        for _ in range(LOOK_AHEAD):
+            index = (upcoming & -upcoming).bit_length() - 1
+            if not (chunk := self._cache.get((number, index, tag))):
+                self._waiting[stream] = None
+                self._has_work.set()
+                break
+            first = first or (index, chunk)
+            if not (upcoming := upcoming & upcoming - 1):
+                break
+        return first
 
     async def run(self, on_loaded: Callable[[SendStream, list[ChunkDamaged]], None]) -> None:
         """One load runs at a time, so a sibling that wants the same chunks then finds them in the cache."""
@@ -97,7 +107,7 @@ class Loader:
 
 def _keys(stream: SendStream, count: int) -> list[Key]:
     """Of the stream's next chunks."""
-    if not stream.file:
+    if not (file := stream.file):
         return []
     tag = stream.coding.tag if stream.coding else b""
-    return [(stream.file.config.round, index, tag) for index in islice(stream.ready, count)]
+    return [(file.config.round, index, tag) for index in islice(chunks.members(stream.upcoming), count)]

@@ -1,34 +1,68 @@
 """What we owe each stream and each link, and the next frame that pays some of it. Pure."""
 
-from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from enum import IntEnum
 
 from treecast_core.protocol.messages import Coding, Place
 from treecast_core.relay.content import chunks
 from treecast_core.relay.content.chunk_file import ChunkFile, CodedChunk
-from treecast_core.relay.wire.frames import Chunk, Frame, Hashes, Padding, Subscribe
-from treecast_core.relay.wire.meter import RAMP_ROUND_TRIPS
+from treecast_core.relay.sending.seeding import Seeding, Taker
+from treecast_core.relay.tempo import History, Tempo
+from treecast_core.relay.wire.frames import Chunk, Frame, Hashes, News, Request, Subscribe
 
-PACED_BELOW = 50_000  # On a link this slow one burst fills the queue, and TCP then stalls for seconds.
-PACING_FACTOR = 1.5
-PROBE_SECONDS = 0.7
-PROBE_BYTES = 2 << 20
-PADDING = bytes(8 << 10)
+SHED_BEATS = 3
+QUIET_NEWS_BEATS = 4  # A hungry receiver gets news at every beat, or this seldom while it waits for what it pulled.
+
+
+class Urgency(IntEnum):
+    UNBOUNDED = 0  # Outside the uplink's window: a LAN is not the uplink, and the root's children may be many and slow.
+    PUSH = 1  # A whole subtree waits for it.
+    PULL = 2
+
+
+@dataclass
+class Coverage:
+    """What a host has sent of one round, to anyone."""
+
+    sent: int = 0
+
+
+@dataclass(frozen=True)
+class Terms:
+    """What a stream was admitted to."""
+
+    file: ChunkFile
+    place: Place
+    coverage: Coverage
+    is_local: bool  # Its receiver is in our site.
+    is_root: bool  # We have all chunks from the start, so that they queue says nothing.
 
 
 @dataclass(eq=False)
 class SendStream:
     request: Subscribe
-    file: ChunkFile | None = None  # None while the request waits for its round.
+    tempo: Tempo
+    terms: Terms | None = None  # None while the request waits for its round.
     coding: Coding | None = None
-    rate: int = 0  # What the plan promises this child, if it knows.
+    seeding: tuple[Seeding, Taker] | None = None
     credit: int = 0
     spent: int = 0
-    owed: int = 0
+    to_push: int = 0
+    pulled: int = 0
+    need: int = 0
     sent: int = 0
-    ready: deque[int] = field(default_factory=deque)  # The chunks that are owed and verified, in sending order.
     has_sent_hashes: bool = False
+    _shed: int = 0  # Told once is enough: a second notice could cross a pull.
+    _newly_shed: int = 0
+    _is_resting: bool = False
+    _told: int = 0
+    _news_due: float = 0
+    _queued: History = field(default_factory=History)
+
+    @property
+    def file(self) -> ChunkFile | None:
+        return self.terms.file if self.terms else None
 
     @property
     def owes_hashes(self) -> bool:
@@ -36,105 +70,157 @@ class SendStream:
 
     @property
     def is_waited_on(self) -> bool:
-        return self.file is None or bool(self.owed) or self.owes_hashes
+        return not self.terms or bool(self.request.wanted) or self.owes_hashes
 
     @property
-    def lacks_credit(self) -> bool:
-        return self.spent >= self.credit and bool(self.ready)
+    def has_credit(self) -> bool:
+        return self.spent < self.credit
 
     def update(self, request: Subscribe) -> None:
         self.request = request
         self.grant(request.credit)
         if request.again:
-            self.sent, self.has_sent_hashes = 0, False
+            self.sent, self.pulled, self.has_sent_hashes = 0, 0, False
+        self.to_push = chunks.from_bitmap(request.wanted) & ~self.sent
+        self._shed &= ~self.to_push
+        self._newly_shed &= ~self.to_push
 
     def grant(self, credit: int) -> None:
         self.credit = max(self.credit, credit)
 
-    def serve(self, file: ChunkFile, place: Place, coding: Coding | None) -> None:
-        count, stripes = file.config.chunks, len(place.routes)
-        self.file, self.coding = file, coding
-        self.owed = int.from_bytes(self.request.wanted, "little") & chunks.everything(count) & ~self.sent
-        self.ready = deque(chunks.members(self.owed & file.have))
-        carried = sum(bool(chunks.stripe(index, stripes, count) & self.owed) for index in range(stripes))
-        self.rate = place.rate * carried
+    def serve(self, terms: Terms, coding: Coding | None) -> None:
+        self.terms, self.coding = terms, coding
+        self._is_resting &= bool(terms.place.neighbours)
+        self.to_push &= terms.file.everything
 
-    def suspend(self) -> None:
-        self.file, self.rate = None, 0
-        self.ready.clear()
+    def on_request(self, request: Request, now: float) -> None:
+        if request.need and not self.need:
+            self._news_due = now
+        self.need = request.need
+        self.pulled |= chunks.from_bitmap(request.pulled)
+        self._shed &= ~self.pulled
+        self._newly_shed &= ~self.pulled
+        self._give_up(chunks.from_bitmap(request.claimed))
+        if self.seeding:
+            seeding, taker = self.seeding
+            seeding.on_passed_on(taker, chunks.from_bitmap(request.passed_on), now)
 
-    def awaits(self, file: ChunkFile, index: int) -> bool:
-        return file is self.file and bool(self.owed >> index & 1)
+    def _give_up(self, shed: int) -> None:
+        self._newly_shed |= shed & ~self._shed
+        self._shed |= shed
+        self.to_push &= ~shed
+        self.pulled &= ~shed
 
-    def on_verified(self, index: int) -> None:
-        self.ready.append(index)
+    def push_also(self, index: int) -> None:
+        if self.request.wanted:
+            self.to_push |= 1 << index & ~self._shed
 
-    def next_frame(self, first_ready: "FirstReady", stamp: int, backlog: bool) -> Frame | None:
-        if not self.file:
+    # Chunks
+
+    def _pushable(self, file: ChunkFile) -> int:
+        if not self.seeding:
+            return 0 if self._is_resting else self.to_push & file.have
+        seeding, taker = self.seeding
+        return seeding.choices(taker, self.to_push)
+
+    @property
+    def urgency(self) -> Urgency | None:
+        if not (terms := self.terms):
             return None
-        if self.owes_hashes and self.file.hashes is not None:
+        pushable = self._pushable(terms.file)
+        if not (pushable or self.pulled or self.owes_hashes):
+            return None
+        if terms.is_local or (terms.is_root and pushable & self.to_push):
+            return Urgency.UNBOUNDED
+        return Urgency.PUSH if pushable or self.owes_hashes else Urgency.PULL
+
+    @property
+    def upcoming(self) -> int:
+        if not (terms := self.terms):
+            return 0
+        pushable = self._pushable(terms.file)
+        # If we cannot send everything to everyone, our receivers had better get different chunks.
+        fresh = pushable & ~terms.coverage.sent if terms.place.neighbours and not terms.is_root else 0
+        return fresh or pushable or self.pulled & terms.file.have
+
+    def next_frame(self, first_ready: "FirstReady", now: float) -> Frame | None:
+        if not (terms := self.terms):
+            return None
+        if self.owes_hashes and terms.file.hashes is not None:
             self.has_sent_hashes = True
-            return Hashes(self.request.stream, self.file.hashes)
-        if not self.ready or self.lacks_credit or not (chunk := first_ready(self)):
+            return Hashes(self.request.stream, terms.file.hashes)
+        if not self.has_credit or not (ready := first_ready(self)):
             return None
-        index = self.ready.popleft()
-        self.owed &= ~(1 << index)
-        self.sent |= 1 << index
-        frame = Chunk(self.request.stream, index, chunk.tag, stamp, backlog, chunk.data)
+        index, chunk = ready
+        bit = 1 << index
+        if self.seeding:
+            seeding, taker = self.seeding
+            seeding.on_sent(taker, index, as_planned=bool(self.to_push & bit), now=now)
+        self.to_push &= ~bit
+        self.pulled &= ~bit
+        self.sent |= bit
+        terms.coverage.sent |= bit
+        frame = Chunk(self.request.stream, index, chunk.tag, chunk.data)
         self.spent += frame.cost
         return frame
 
+    # News
 
-FirstReady = Callable[[SendStream], CodedChunk | None]  # A stream's next chunk, if that is in memory.
+    def tick(self, now: float, *, is_choked: bool) -> None:
+        """Gives up the pushes that have queued for a while, if the receiver can pull them from others."""
+        if self.pulled and self.terms:
+            self._give_up(self.pulled & ~self.terms.file.have)  # A chunk may go bad on disk after it was offered.
+        if self.seeding:
+            self._give_up(self.to_push & self.seeding[0].redirected & ~self.pulled)
+        elif (terms := self.terms) and terms.place.neighbours and not terms.is_root:
+            self._is_resting = is_choked and not terms.is_local
+            if self._is_resting:
+                self._give_up(self.pulled)
+            if self.to_push:
+                queued = self.to_push & terms.file.have
+                self._queued.note(queued, now)
+                self._give_up(queued & self._queued.at(now - SHED_BEATS * self.tempo.beat))
+
+    def take_news(self, now: float) -> News | None:
+        if not ((terms := self.terms) and terms.place.neighbours):
+            return None
+        offered = self.seeding[0].offered if self.seeding else 0 if self._is_resting else terms.file.have
+        is_wanted = self.need > 0 or self.seeding is not None
+        is_due = offered != self._told and ((is_wanted and now >= self._news_due) or offered == terms.file.everything)
+        if not (is_due or self._newly_shed):
+            return None
+        news = News(self.request.stream, chunks.to_bitmap(offered), chunks.to_bitmap(self._newly_shed))
+        self._news_due = now + self.tempo.beat * (1 if self.need and not self.pulled else QUIET_NEWS_BEATS)
+        self._told, self._newly_shed = offered, 0
+        return news
+
+
+FirstReady = Callable[[SendStream], tuple[int, CodedChunk] | None]  # A stream's next chunk, if that is in memory.
 
 
 @dataclass(eq=False)
 class SendQueue:
-    """All that we owe one link. Its streams take turns, and a probe pads what they leave idle."""
+    """All that we owe one link. Its streams take turns."""
 
     streams: dict[int, SendStream] = field(default_factory=dict)
     is_blocked: bool = False  # The network has yet to take the last frame.
-    _padding_left: int | None = None
-    _padding_until: float = 0
+    is_local: bool = False
 
     @property
-    def rate(self) -> int:
-        return sum(stream.rate for stream in self.streams.values())
+    def urgency(self) -> Urgency | None:
+        most = None
+        for stream in self.streams.values():
+            if (urgency := stream.urgency) is not None and (most is None or urgency < most):
+                most = urgency
+        return most
 
     @property
-    def pacing_rate(self) -> float | None:
-        return PACING_FACTOR * self.rate if 0 < self.rate < PACED_BELOW else None
+    def need(self) -> int:
+        return max((stream.need for stream in self.streams.values()), default=0)
 
-    @property
-    def lacks_credit(self) -> bool:
-        return any(stream.lacks_credit for stream in self.streams.values())
-
-    @property
-    def may_have_more(self) -> bool:
-        return self._padding_left is not None or any(each.ready or each.owes_hashes for each in self.streams.values())
-
-    @property
-    def is_empty(self) -> bool:
-        return not self.streams and self._padding_left is None
-
-    def start_probe(self, round_trip: float, now: float) -> None:
-        self._padding_left = PROBE_BYTES
-        self._padding_until = now + PROBE_SECONDS + RAMP_ROUND_TRIPS * round_trip
-
-    def end_probe(self) -> None:
-        self._padding_until = 0
-
-    def next_frame(self, first_ready: FirstReady, backlog: bool, now: float) -> Frame | None:
-        stamp = int(now * 1000)
-        if self._padding_left is not None and (self._padding_left <= 0 or now >= self._padding_until):
-            self._padding_left = None
-            return Padding(stamp, backlog, b"")
+    def next_frame(self, first_ready: FirstReady, now: float) -> Frame | None:
         for stream_id, stream in self.streams.items():
-            if frame := stream.next_frame(first_ready, stamp, backlog):
+            if frame := stream.next_frame(first_ready, now):
                 self.streams[stream_id] = self.streams.pop(stream_id)  # It goes to the back of the line.
                 return frame
-        is_loading = any(stream.ready for stream in self.streams.values())
-        if self._padding_left is None or is_loading:
-            return None
-        self._padding_left -= len(PADDING)
-        return Padding(stamp, backlog, PADDING)
+        return None

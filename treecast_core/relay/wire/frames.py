@@ -19,17 +19,35 @@ MAX_DATA_FRAME = MAX_CHUNK_BYTES + 64  # Allowed only from a peer that we asked 
 MAX_STREAMS = 64  # In each direction of a link.
 CHUNK_OVERHEAD_BYTES = 256  # What Python spends on a chunk, which matters for those that code to almost nothing.
 
+Bitmap = Annotated[bytes, Meta(max_length=MAX_CHUNKS // 8)]  # A set of chunks.
+
 
 class Subscribe(Message, frozen=True, tag=1):
-    """Send me these chunks as you verify them. It opens the stream, or replaces what was asked on it."""
+    """Push me these chunks as you verify them. It opens the stream, or replaces what was asked on it."""
 
     stream: Count
     ticket: Signed
-    wanted: Annotated[bytes, Meta(max_length=MAX_CHUNKS // 8)]
+    wanted: Bitmap
     credit: Count
     hashes: bool = False
     again: bool = False  # Even those that you have already sent.
     refused: Annotated[tuple[Nonce, ...], Meta(max_length=8)] = ()  # Tags of codings that did not work.
+
+
+class Request(Message, frozen=True, tag=11):
+    """Each chunk that is pulled or claimed gets an answer: the chunk itself, or news that it is shed."""
+
+    stream: Count
+    need: Count = 0  # How many chunks I lack, or 0 while my parents keep up. It holds until the next request.
+    pulled: Bitmap = b""  # Send me these.
+    claimed: Bitmap = b""  # Do not send these after all: I will get them elsewhere.
+    passed_on: Bitmap = b""  # For the root: I am no longer the only device with these.
+
+
+class News(Message, frozen=True, tag=12):
+    stream: Count
+    offered: Bitmap  # All that you may pull.
+    shed: Bitmap = b""  # I will not send these unless you pull them.
 
 
 class Credit(Message, frozen=True, tag=10):
@@ -62,21 +80,11 @@ class Chunk(Message, frozen=True, tag=6):
     stream: Count
     index: Count
     coding: Nonce
-    sent_ms: Count  # By the sender's own clock.
-    backlog: bool  # It had to wait for the link, so its arrival time shows the path's capacity.
     data: bytes
 
     @property
     def cost(self) -> int:
         return len(self.data) + CHUNK_OVERHEAD_BYTES
-
-
-class Padding(Message, frozen=True, tag=7):
-    """Fills a link during a probe. An empty one ends the probe."""
-
-    sent_ms: Count
-    backlog: bool
-    data: bytes
 
 
 class Checkup(Message, frozen=True, tag=8):
@@ -88,7 +96,9 @@ class Diagnosis(Message, frozen=True, tag=9):
     text: str
 
 
-Frame = Subscribe | Credit | Unsubscribe | Decline | Heartbeat | Hashes | Chunk | Padding | Checkup | Diagnosis
+ToSender = Subscribe | Request | Credit | Unsubscribe
+ToReceiver = Chunk | News | Hashes | Decline
+Frame = ToSender | ToReceiver | Heartbeat | Checkup | Diagnosis
 
 _decoder: msgspec.msgpack.Decoder[Frame] = msgspec.msgpack.Decoder(Frame)
 

@@ -6,7 +6,6 @@ from typing import Protocol
 from treecast_core.errors import Untrusted
 from treecast_core.protocol.messages import Addresses
 from treecast_core.relay.wire.frames import Frame, FrameReader, pack
-from treecast_core.relay.wire.meter import Meter
 from treecast_core.system.daemon import now
 
 
@@ -27,7 +26,6 @@ class Link(ABC):
         self.round_trip = round_trip
         self.last_heard = self.last_sent = now()
         self.reader = FrameReader()
-        self.meter = Meter(round_trip)
         self.is_compatible = True  # A peer that speaks another protocol version may only ask for a checkup.
         self.closed = False
 
@@ -40,8 +38,16 @@ class Link(ABC):
     def write(self, data: bytes) -> None: ...
 
     @abstractmethod
-    def pace(self, rate: float | None) -> None:
-        """Spreads packets out to at most this many bytes a second."""
+    def unacknowledged(self) -> int:
+        """Bytes that were written, and have yet to reach the far end."""
+
+    @abstractmethod
+    def recent_round_trip(self) -> float:
+        """With the queues that are on the path now."""
+
+    @abstractmethod
+    def wake_after(self, size: int) -> None:
+        """Lets this many bytes gather before they are read. 0 reads each packet as it comes."""
 
     @abstractmethod
     def _release(self) -> None: ...

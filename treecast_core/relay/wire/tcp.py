@@ -16,13 +16,11 @@ from treecast_core.relay.wire.link import Link, LinkEvents
 from treecast_core.relay.wire.opening import Opener, peer_name
 from treecast_core.system import sockets
 from treecast_core.system.daemon import now
-from treecast_core.system.routes import Route, least_round_trip
+from treecast_core.system.routes import Route, least_round_trip, smoothed_round_trip, unacknowledged_bytes
 from treecast_core.system.tls import NOT_READY, RELAY_PROTOCOL, Credentials, fingerprint
 
 HANDSHAKE_SECONDS = 10
-UNSENT_BYTES = 16 << 10  # The kernel may hold this much that it has not sent; the rest waits with us.
-SO_MAX_PACING_RATE = 47
-MAX_PACING_RATE = 2**31 - 1  # The option takes a C int.
+UNSENT_BYTES = 24 << 10  # The kernel may hold this much that it has not sent; the rest waits with us.
 TCP_NOTSENT_LOWAT = 25  # Some builds of Python, such as conda-forge's, lack the name.
 READS_PER_TURN = 32
 MAX_QUEUED_FRAMES = 256
@@ -47,9 +45,15 @@ class TlsLink(Link):
     def blocked(self) -> bool:
         return bool(self._unsent)
 
-    def pace(self, rate: float | None) -> None:
+    def unacknowledged(self) -> int:
+        return unacknowledged_bytes(self._socket) + sum(map(len, self._unsent))
+
+    def recent_round_trip(self) -> float:
+        return smoothed_round_trip(self._socket)
+
+    def wake_after(self, size: int) -> None:
         if not self.closed:
-            sockets.tune(self._socket, socket.SOL_SOCKET, SO_MAX_PACING_RATE, int(min(rate or -1, MAX_PACING_RATE)))
+            sockets.tune(self._socket, socket.SOL_SOCKET, socket.SO_RCVLOWAT, max(1, size))
 
     def _read(self) -> None:
         self.last_heard = now()  # Part of a TLS record is a sign of life too.

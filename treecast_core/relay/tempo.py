@@ -1,0 +1,59 @@
+"""The relay's sense of time. Pure.
+
+How long a chunk may queue, or be late, is counted in beats. A beat grows with the time between chunks, with the round
+trip, and with how late a busy processor runs us. So the same rules suit a LAN, a slow modem and a weak device.
+"""
+
+from collections import deque
+
+SHORTEST_BEAT = 0.08
+CHUNKS_PER_BEAT = 2
+ROUND_TRIPS_PER_BEAT = 0.5
+DELAYS_PER_BEAT = 4
+STANDSTILL_SECONDS = 0.3
+OVERLOAD_SECONDS = 0.008
+SMOOTHING = 0.1
+
+
+class Tempo:
+    def __init__(self) -> None:
+        self.beat = SHORTEST_BEAT
+        self._count = 0
+        self.round_trip = self._chunk_seconds = self._delay = 0.0
+
+    @property
+    def is_overloaded(self) -> bool:
+        """Then it is the processor that is behind, and more links would only add to its work."""
+        return self._delay > OVERLOAD_SECONDS
+
+    def note_chunks(self, count: int, seconds: float) -> None:
+        """This many chunks of a round have appeared since it began. A standstill makes us only a little more patient."""
+        measured, standstill = seconds / (count + 1), max(self._chunk_seconds, STANDSTILL_SECONDS)
+        self._chunk_seconds = measured if count != self._count else min(measured, standstill)
+        self._count = count
+
+    def tick(self, delay: float, round_trip: float) -> None:
+        self.round_trip = round_trip
+        self._delay += SMOOTHING * (delay - self._delay)
+        waits = (
+            CHUNKS_PER_BEAT * self._chunk_seconds + ROUND_TRIPS_PER_BEAT * round_trip + DELAYS_PER_BEAT * self._delay
+        )
+        self.beat = SHORTEST_BEAT + waits
+
+
+class History:
+    """What a number, or a set of chunks, was a while ago."""
+
+    def __init__(self) -> None:
+        self._past = 0
+        self._since: deque[tuple[float, int]] = deque()
+
+    def note(self, value: int, now: float) -> None:
+        if value != (self._since[-1][1] if self._since else self._past):
+            self._since.append((now, value))
+
+    def at(self, time: float) -> int:
+        """Forgets all that is older."""
+        while self._since and self._since[0][0] <= time:
+            self._past = self._since.popleft()[1]
+        return self._past
