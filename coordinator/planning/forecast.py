@@ -35,8 +35,8 @@ def forecast(network: Network, job: Job, plan: Plan) -> Forecast:
 
 
 def _shared_rate(network: Network) -> float:
-    """All uplinks, over the devices or sites that need the file."""
-    uplinks = {node.site or f"/{node.id}": node.up for node in network.nodes}
+    """All uplinks, over the devices or sites that need the file. A site has that of its fastest member."""
+    uplinks = {node.site or f"/{node.id}": node.up for node in sorted(network.nodes, key=lambda node: node.up)}
     needy = {node.site or f"/{node.id}" for node in network.nodes if not node.holds}
     return (network.root_up + sum(uplinks.values())) / max(1, len(needy))
 

@@ -7,6 +7,7 @@ receiving much less than the fleet does.
 """
 
 import math
+import statistics
 
 import msgspec
 from msgspec.structs import replace
@@ -18,7 +19,7 @@ MIN_RATE = 1000
 HISTORY, ENOUGH_SAMPLES = 9, 3
 STEPS_PER_DOUBLING = 1.5
 FAR = 2  # Rates that differ by this factor call for different plans.
-AMPLE, AMPLE_SAMPLES = 64, 4
+AMPLE, AMPLE_SAMPLES = 64, 12  # Empty samples count too, so this lasts about a second.
 AS_FAST = 0.8
 ENOUGH_STRIKES = 6
 
@@ -49,6 +50,21 @@ class DownlinkEstimate(msgspec.Struct, array_like=True):
             self.rate = None
 
 
+class FleetRate:
+    """What the devices of a round receive. It is a median, which no few of them can move."""
+
+    def __init__(self) -> None:
+        self.median = 0
+        self._latest: dict[str, int] = {}
+        self._fresh = 0
+
+    def note(self, device: str, rate: int) -> None:
+        self._latest[device] = rate
+        self._fresh += 1
+        if self._fresh > len(self._latest):  # Once for each round of reports, so that a large fleet costs little.
+            self.median, self._fresh = statistics.median_low(self._latest.values()), 0
+
+
 class RootWatch:
     """A few children cannot tell the root's uplink from their own downlinks. So if the root surges once it feeds more
     of them, plans take it as ample for a few samples. If each of many then gets what each of the few did, that is
@@ -66,24 +82,29 @@ class RootWatch:
 
     def note(self, traffic: Traffic) -> bool:
         """Returns whether to plan again."""
-        if not (sent := traffic.send_rate):
-            return False
-        few, is_record = self._few or traffic, sent > max(self._uplink.samples, default=0)
-        self._uplink.note(traffic)
-        self._usual_downlink.note(sent // traffic.receivers, fleet_rate=0)
-        if traffic.receivers <= FAR * few.receivers:
-            self._few = replace(few, send_rate=max(few.send_rate, sent))
-        elif is_record and sent > FAR * few.send_rate and self._ample_samples is None:
-            self._planned_with, self._ample_samples = AMPLE * sent, AMPLE_SAMPLES
+        if traffic.send_rate and self._has_surged(traffic):
+            self._planned_with, self._ample_samples = AMPLE * traffic.send_rate, AMPLE_SAMPLES
             return True
         if self._ample_samples:
             self._ample_samples -= 1
-            if sent / traffic.receivers > AS_FAST * few.send_rate / few.receivers:
-                self._usual_downlink.rate = max(sent // traffic.receivers, self._usual_downlink.rate or 0)
+            each = traffic.send_rate // max(1, traffic.receivers)
+            if self._few and each > AS_FAST * self._few.send_rate / self._few.receivers:
+                self._usual_downlink.rate = max(each, self._usual_downlink.rate or 0)
         if (rate := self.rate) is None or self._planned_with / FAR <= rate <= self._planned_with * FAR:
             return False
         self._planned_with = rate
         return True
+
+    def _has_surged(self, traffic: Traffic) -> bool:
+        """Takes the sample in."""
+        sent, few = traffic.send_rate, self._few or traffic
+        is_record = sent > max(self._uplink.samples, default=0)
+        self._uplink.note(traffic)
+        self._usual_downlink.note(sent // traffic.receivers, fleet_rate=0)
+        if traffic.receivers <= FAR * few.receivers:
+            self._few = replace(few, send_rate=max(few.send_rate, sent))
+            return False
+        return is_record and sent > FAR * few.send_rate and self._ample_samples is None
 
 
 def rounded(rate: float, usual: float) -> float:

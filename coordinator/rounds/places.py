@@ -126,7 +126,7 @@ def must_send(old: Place | None, new: Place, *, holds: bool) -> bool:
             routes: object = {child for route in place.routes for child in route.children}
         else:
             edges = [(route.parents[0], route.children) for route in place.routes]
-            routes = edges, place.codings, place.reachable, bool(place.neighbours)
+            routes = edges, place.codings, place.reachable, bool(place.neighbours), place.inside
         return routes, place.certificate, place.site, place.metered, place.cancelled
 
     return old is None or what_matters(old) != what_matters(new)

@@ -7,6 +7,7 @@ from hashlib import sha256
 from coordinator.fleet.device import Device
 from coordinator.planning.alignment import Option
 from coordinator.planning.model import Job, Plan, Topology
+from coordinator.planning.rates import FleetRate
 from coordinator.records import Outcome, Revision, RoundRecord
 from coordinator.rounds.tracker import PlaceTracker
 from treecast_core.protocol.messages import Place, Status, Traffic
@@ -41,7 +42,7 @@ class Round:
         self.delivered = sum(outcome.finished is not None for outcome in outcomes.values())
         self.statuses_heard = 0  # Outcomes change only when this does.
         self.report_seconds = 0.5
-        self._receive_rate = 0.0  # A running mean over its members.
+        self._receive_rates = FleetRate()
         self._began, self._on_replan_wanted = began, on_replan_wanted
         self._members: dict[str, Device] = {}
         self._tracker = PlaceTracker()
@@ -94,10 +95,10 @@ class Round:
                 self._note_traffic(device, status.traffic)
 
     def _note_traffic(self, device: Device, traffic: Traffic) -> None:
-        self._receive_rate += (traffic.receive_rate - self._receive_rate) / len(self._members)
+        self._receive_rates.note(device.id, traffic.receive_rate)
         place = self._tracker.last_place(device.id)
         has_choice = place is not None and bool(place.neighbours)  # Otherwise a slow parent looks like a slow downlink.
-        if device.note_traffic(traffic, self._receive_rate if has_choice else 0):
+        if device.note_traffic(traffic, self._receive_rates.median if has_choice else 0):
             self.request_replan(f"the downlink of {device.id} is slow")
         if traffic.is_choked:
             self.relieve(device, f"the uplink of {device.id} is choked")

@@ -55,6 +55,7 @@ def test_what_the_parent_sheds_is_pulled_at_once_and_the_rarest_first():
 def test_a_late_chunk_is_pulled_only_once_the_parent_has_let_go_of_it():
     child = Child()
     child.on_news("a", 0b1, 0, 0)
+    child.at(0)
     assert {name: (pull.claimed, pull.pulled) for name, pull in child.at(1).items()} == {"parent": (0b1, 0)}
     assert child.at(1.1) == {}
 
@@ -66,6 +67,7 @@ def test_a_late_chunk_is_pulled_only_once_the_parent_has_let_go_of_it():
 def test_a_parent_that_answers_no_claim_is_not_waited_for():
     child = Child()
     child.on_news("a", 0b1, 0, 0)
+    child.at(0)
     child.at(1)
 
     assert child.at(3)["a"].pulled == 0b1
@@ -117,7 +119,7 @@ class Root(Seeding):
             for taker in reading:
                 if choices := self.choices(taker, self.planned[taker]):
                     bit = 1 << (index := next(chunks.members(choices)))
-                    self.on_sent(taker, index, as_planned=bool(self.planned[taker] & bit), now=now)
+                    self.on_sent(taker, index, now, as_planned=bool(self.planned[taker] & bit))
                     self.planned[taker] &= ~bit
                     got[taker] |= bit
                 if taker in passing:
@@ -149,7 +151,7 @@ def test_a_stripe_waits_for_one_that_lags_but_not_for_long():
 
     got = root.run(100, [root.even, root.other], passing=root.planned)
 
-    assert (got[root.even] | got[root.other], root.redirected) == (ALL, ALL ^ EVEN)
+    assert (got[root.even] | got[root.other], root.withheld(root.even)) == (ALL, ALL ^ EVEN)
 
 
 def test_a_metered_neighbour_gets_no_first_copy_to_pass_on():
@@ -162,6 +164,22 @@ def test_a_metered_neighbour_gets_no_first_copy_to_pass_on():
 def test_a_relay_that_falls_silent_is_named_once():
     root = Root()
     root.run(5, root.planned, passing=root.planned)
-    root.on_sent(root.odd, 51, as_planned=True, now=0.3)
+    root.on_sent(root.odd, 51, 0.3, as_planned=True)
 
     assert [root.take_stalled(root.odd, now) for now in (0.4, 1, 2)] == [False, True, False]
+
+
+def test_once_the_root_offers_a_chunk_a_child_that_it_will_not_push_to_is_told_to_pull_it():
+    root = Root()
+    root.run(100, root.planned, passing=[root.even, root.other])
+
+    assert (root.choices(root.odd, EVEN), root.withheld(root.odd)) == (0, ALL)
+
+
+def test_an_outage_leaves_the_beat_short():
+    tempo = Tempo()
+    for count, seconds in ((10, 1), (10, 600), (11, 601)):
+        tempo.note_chunks(count, seconds)
+        tempo.tick(0, 0)
+
+    assert tempo.beat < 4

@@ -1,7 +1,7 @@
 import msgspec
 import pytest
 
-from coordinator.planning.rates import DownlinkEstimate, RootWatch, UplinkEstimate, rounded
+from coordinator.planning.rates import DownlinkEstimate, FleetRate, RootWatch, UplinkEstimate, rounded
 from coordinator.records import Facts
 from treecast_core.protocol.messages import Traffic
 from treecast_core.relay.sending.gauge import Gauge, Reading
@@ -56,8 +56,24 @@ def test_a_root_that_surges_with_more_receivers_is_tried_as_ample_and_then_measu
 
     assert watch.note(Traffic(6_000_000, False, receivers=30))
     assert watch.rate > 100_000_000
-    assert [watch.note(Traffic(star_rate, True, receivers=32)) for _ in range(5)] == [False] * 3 + [True, False]
+    assert [watch.note(Traffic(star_rate, True, receivers=32)) for _ in range(13)] == [False] * 11 + [True, False]
     assert (watch.rate, downlink.rate) == (star_rate, usual_downlink)
+
+
+def test_a_round_that_ends_just_after_a_surge_leaves_the_measured_rate():
+    watch = RootWatch(UplinkEstimate(), DownlinkEstimate())
+    for traffic in (Traffic(2_000_000, True, 2), Traffic(6_000_000, False, 30), *[Traffic(0, False)] * 20):
+        watch.note(traffic)
+
+    assert watch.rate == 6_000_000
+
+
+def test_one_boaster_does_not_make_the_others_look_slow():
+    rates = FleetRate()
+    for device in "abcd" * 3:
+        rates.note(device, 10**11 if device == "a" else 1000)
+
+    assert rates.median == 1000
 
 
 def test_slow_start_with_the_same_children_is_no_surge():

@@ -76,8 +76,8 @@ def test_the_upload_limit_holds():
     assert scheduler.sent_bytes == pytest.approx(5_000_000, rel=0.01)
 
 
-def pulling(number, need):
-    (made := stream(number, pushed=0, neighbours=["n"])).on_request(Request(number, need, pulled=b"\x03"), 0)
+def pulling(number, need, pulled=b"\x03"):
+    (made := stream(number, pushed=0, neighbours=["n"])).on_request(Request(number, need, pulled), 0)
     return made
 
 
@@ -85,6 +85,21 @@ def test_pushes_go_before_pulls_and_then_the_neediest_goes_first():
     streams = pulling(1, need=5), pulling(2, need=50), stream(3, pushed=2)
 
     assert sent_at(scheduler_for(*map(queue_of, streams)), 0) == [3, 3, 2, 2, 1, 1]
+
+
+def test_one_that_claims_to_lack_everything_cannot_keep_the_others_from_their_turn():
+    streams = pulling(1, 1 << 53, b"\xff" * 100), pulling(2, need=5)
+
+    assert sent_at(scheduler_for(*map(queue_of, streams)), 0, most=8).count(2) == 2
+
+
+def test_a_receiver_cannot_make_us_send_news_without_end():
+    made, answers = stream(1, neighbours=["n"]), []
+    for _ in range(100):
+        made.on_request(Request(1, pulled=b"\x01", claimed=b"\x01"), 0)
+        answers.append(made.take_news(0))
+
+    assert 0 < sum(map(bool, answers)) < 5
 
 
 def test_a_window_with_room_only_for_pushes_holds_pulls_back_and_is_looked_at_again():

@@ -11,6 +11,7 @@ CHUNKS_PER_BEAT = 2
 ROUND_TRIPS_PER_BEAT = 0.5
 DELAYS_PER_BEAT = 4
 STANDSTILL_SECONDS = 0.3
+MAX_CHUNK_SECONDS = 1.5  # Or an outage would slow the rest of its round.
 OVERLOAD_SECONDS = 0.008
 SMOOTHING = 0.1
 
@@ -27,9 +28,9 @@ class Tempo:
         return self._delay > OVERLOAD_SECONDS
 
     def note_chunks(self, count: int, seconds: float) -> None:
-        """This many chunks of a round have appeared since it began. A standstill makes us only a little more patient."""
+        """This many chunks have appeared since the round began. A standstill makes us only a little more patient."""
         measured, standstill = seconds / (count + 1), max(self._chunk_seconds, STANDSTILL_SECONDS)
-        self._chunk_seconds = measured if count != self._count else min(measured, standstill)
+        self._chunk_seconds = min(measured, MAX_CHUNK_SECONDS if count != self._count else standstill)
         self._count = count
 
     def tick(self, delay: float, round_trip: float) -> None:

@@ -133,6 +133,7 @@ class Pulls:
             thrice |= twice & source.offered
             twice |= once & source.offered
             once |= source.offered
+            source.offers.note(source.offered, now)
             source.quick_seconds = QUICK_BEATS * beat * min(MOST_BEHIND, max(1, source.offered.bit_count() / held) ** 2)
             if source.claimed and now - source.claimed_at > DEAF_BEATS * beat + source.round_trip:
                 source.overdue = -1

@@ -54,7 +54,6 @@ class Source:
 
     def on_news(self, offered: int, shed: int, now: float) -> None:
         self.offered = offered
-        self.offers.note(offered, now)
         if not shed:
             return
         self.release(shed)

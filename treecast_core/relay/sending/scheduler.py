@@ -7,6 +7,7 @@ from treecast_core.relay.sending.streams import FirstReady, SendQueue, Urgency
 from treecast_core.relay.wire.frames import pack
 
 LIMIT_SLACK_SECONDS = 0.02  # Timers fire late, and this much of the lost time is made up.
+FAIR_TURN = 4
 WINDOW_POLL_SECONDS = 0.025  # No event tells of an acknowledgement.
 
 
@@ -17,6 +18,7 @@ class Scheduler:
         self._first_ready, self._has_room, self._limit = first_ready, has_room, limit
         self._lines: list[dict[SendQueue, None]] = [{} for _ in Urgency]
         self._limit_free_at = 0.0
+        self._pull_turns = 0
 
     def wake(self, queue: SendQueue) -> None:
         """The queue may have something to send."""
@@ -45,8 +47,7 @@ class Scheduler:
                     urgency == Urgency.UNBOUNDED or self._has_room(urgency == Urgency.PUSH, now)
                 ):
                     return None
-                # The round ends with its last device, so of those that pull, the one that lacks most goes first.
-                queue = max(line, key=lambda each: each.need) if urgency == Urgency.PULL else next(iter(line))
+                queue = self._next_puller(line) if urgency == Urgency.PULL else next(iter(line))
                 self.remove(queue)
                 if frame := queue.next_frame(self._first_ready, now):
                     data = pack(frame)
@@ -56,3 +57,9 @@ class Scheduler:
                         self._limit_free_at += len(data) / self._limit
                     return queue, data
         return None
+
+    def _next_puller(self, line: dict[SendQueue, None]) -> SendQueue:
+        """The round ends with its last device, so the one that lacks most goes first. That is its own word, though,
+        so some turns go to whoever has waited longest."""
+        self._pull_turns += 1
+        return max(line, key=lambda queue: queue.need) if self._pull_turns % FAIR_TURN else next(iter(line))

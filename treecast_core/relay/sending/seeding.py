@@ -43,7 +43,7 @@ class Seeding:
     def __init__(self, count: int, tempo: Tempo, now: float, on_released: Callable[[], None]) -> None:
         """`on_released` is called when chunks that were held back may go."""
         self.offered = 0
-        self.redirected = 0  # These went to someone else than their planned child, which must pull them.
+        self._redirected = 0  # These went to someone else than their planned child, which must pull them.
         self._everything = self._unsent = chunks.everything(count)
         self._tempo, self._began, self._on_released = tempo, now, on_released
         self._orphans = 0  # Any prompt taker may have these.
@@ -63,9 +63,13 @@ class Seeding:
         first_copies = self._unsent & (planned | orphans)
         if self._lagging:
             first_copies &= chunks.everything(self._frontier)
-        return first_copies | planned & ~self._unsent & ~self.redirected
+        return first_copies | planned & ~self._unsent & ~self._redirected
 
-    def on_sent(self, taker: Taker, index: int, *, as_planned: bool, now: float) -> None:
+    def withheld(self, taker: Taker) -> int:
+        """What it must pull, even if the plan has us push it."""
+        return self._redirected if taker.is_prompt else self._redirected | self.offered
+
+    def on_sent(self, taker: Taker, index: int, now: float, *, as_planned: bool, was_pulled: bool = False) -> None:
         bit = 1 << index
         self._sent += 1
         if not self._unsent & bit:
@@ -73,8 +77,9 @@ class Seeding:
         self._unsent ^= bit
         self._frontier = max(self._frontier, index)
         if not as_planned:
-            self.redirected |= bit
-        if not as_planned or taker.relays & bit:
+            self._redirected |= bit
+        must_pass_on = taker.relays & bit if as_planned else not was_pulled
+        if must_pass_on:
             taker.sole[index] = now
         if self._lagging & bit:
             self._lagging ^= bit

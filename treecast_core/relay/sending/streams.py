@@ -12,6 +12,7 @@ from treecast_core.relay.tempo import History, Tempo
 from treecast_core.relay.wire.frames import Chunk, Frame, Hashes, News, Request, Subscribe
 
 SHED_BEATS = 3
+NEWS_PER_TICK = 3  # News is outside the upload limit, so a receiver must not be able to ask for much of it.
 QUIET_NEWS_BEATS = 4  # A hungry receiver gets news at every beat, or this seldom while it waits for what it pulled.
 
 
@@ -57,6 +58,7 @@ class SendStream:
     _newly_shed: int = 0
     _is_resting: bool = False
     _told: int = 0
+    _news_left: int = NEWS_PER_TICK
     _news_due: float = 0
     _queued: History = field(default_factory=History)
 
@@ -155,7 +157,7 @@ class SendStream:
         bit = 1 << index
         if self.seeding:
             seeding, taker = self.seeding
-            seeding.on_sent(taker, index, as_planned=bool(self.to_push & bit), now=now)
+            seeding.on_sent(taker, index, now, as_planned=bool(self.to_push & bit), was_pulled=bool(self.pulled & bit))
         self.to_push &= ~bit
         self.pulled &= ~bit
         self.sent |= bit
@@ -168,10 +170,12 @@ class SendStream:
 
     def tick(self, now: float, *, is_choked: bool) -> None:
         """Gives up the pushes that have queued for a while, if the receiver can pull them from others."""
+        self._news_left = NEWS_PER_TICK
         if self.pulled and self.terms:
             self._give_up(self.pulled & ~self.terms.file.have)  # A chunk may go bad on disk after it was offered.
         if self.seeding:
-            self._give_up(self.to_push & self.seeding[0].redirected & ~self.pulled)
+            seeding, taker = self.seeding
+            self._give_up(self.to_push & seeding.withheld(taker) & ~self.pulled)
         elif (terms := self.terms) and terms.place.neighbours and not terms.is_root:
             self._is_resting = is_choked and not terms.is_local
             if self._is_resting:
@@ -182,7 +186,7 @@ class SendStream:
                 self._give_up(queued & self._queued.at(now - SHED_BEATS * self.tempo.beat))
 
     def take_news(self, now: float) -> News | None:
-        if not ((terms := self.terms) and terms.place.neighbours):
+        if not ((terms := self.terms) and terms.place.neighbours and self._news_left):
             return None
         offered = self.seeding[0].offered if self.seeding else 0 if self._is_resting else terms.file.have
         is_wanted = self.need > 0 or self.seeding is not None
@@ -191,7 +195,7 @@ class SendStream:
             return None
         news = News(self.request.stream, chunks.to_bitmap(offered), chunks.to_bitmap(self._newly_shed))
         self._news_due = now + self.tempo.beat * (1 if self.need and not self.pulled else QUIET_NEWS_BEATS)
-        self._told, self._newly_shed = offered, 0
+        self._told, self._newly_shed, self._news_left = offered, 0, self._news_left - 1
         return news
 
 
