@@ -8,7 +8,7 @@ from coordinator.fleet.blame import MAX_COMPLAINTS, Blame
 from coordinator.fleet.device import Device
 from coordinator.fleet.fleet import Fleet
 from coordinator.planning.model import Network, Node
-from coordinator.planning.rates import GUESSED_UP, rounded
+from coordinator.planning.rates import guess_uplink, rounded
 
 ENOUGH_ACCUSERS = 2
 LAN_UP = 6_000_000
@@ -19,7 +19,7 @@ def build_network(fleet: Fleet, members: Iterable[Device], round_number: int, sh
     """Of those members that are present."""
     present = [device for device in members if device.is_present(now)]
     blame = Blame(fleet, present, round_number, now)
-    guess = min(GUESSED_UP, fleet.known_root_up or math.inf)
+    guess = guess_uplink(fleet.record.root_up.rate or fleet.root_limit)
     usual = statistics.median_high([device.facts.up.rate or guess for device in present] or [guess])
 
     def node(device: Device) -> Node:

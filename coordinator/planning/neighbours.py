@@ -12,7 +12,7 @@ from treecast_core.protocol.names import ROOT
 DRAWS = 3
 MAX_DRAWS = 8
 ROOT_NEIGHBOURS = 48
-GOLDEN_RATIO = (1 + math.sqrt(5)) / 2  # Steps of this spread draws evenly round the urn.
+GOLDEN_RATIO = (1 + math.sqrt(5)) / 2  # Steps of this size spread the draws evenly.
 
 
 class Neighbours:

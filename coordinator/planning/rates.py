@@ -15,6 +15,7 @@ from msgspec.structs import replace
 from treecast_core.protocol.messages import Traffic
 
 GUESSED_UP = 1_200_000  # About 10 Mbit/s, until something has been measured.
+GUESSED_SHARE = 1 / 4
 MIN_RATE = 1000
 HISTORY, ENOUGH_SAMPLES = 9, 3
 STEPS_PER_DOUBLING = 1.5
@@ -105,6 +106,12 @@ class RootWatch:
             self._few = replace(few, send_rate=max(few.send_rate, sent))
             return False
         return is_record and sent > FAR * few.send_rate and self._ample_samples is None
+
+
+def guess_uplink(root_up: float) -> float:
+    """Of a device that has not been measured. Beside a fast root it must be high enough for trees to get a try, since
+    a star would never measure it."""
+    return max(min(GUESSED_UP, root_up), root_up * GUESSED_SHARE) if root_up else GUESSED_UP
 
 
 def rounded(rate: float, usual: float) -> float:

@@ -62,6 +62,17 @@ def test_a_first_round_on_unequal_links_comes_near_the_bound_with_few_duplicates
     assert progress.wire_bytes < 1.1 * len(MODEL) * len(UPLINKS)
 
 
+def test_a_fast_root_does_not_make_a_star_of_devices_that_are_as_fast(tmp_path, simulate):
+    fleet, models = SimulatedFleet(tmp_path, 30e6), [random.Random(seed).randbytes(20_000_000) for seed in (1, 2)]
+    for number in range(4):
+        fleet.add(f"d{number}", 30e6, latency=0)
+    fleet.hosts[ROOT].latency = 0.0001
+
+    simulate(deliver(fleet, *models))
+
+    assert not any(fleet.record(number)[0].plan.is_star for number in (1, 2))
+
+
 def test_binary_stays_one_tree_however_slow_its_relays(fleet, simulate, monkeypatch):
     add_unequal(fleet)
     sent = count_chunks(monkeypatch)

@@ -14,6 +14,7 @@ from treecast_core.relay.content.chunk_file import ChunkFile, FindBase
 from treecast_core.relay.events import RelayEvent
 from treecast_core.relay.links import LinkPool
 from treecast_core.relay.receiving.download import Download, DownloadContext
+from treecast_core.relay.sending.gauge import SAMPLE_SECONDS
 from treecast_core.relay.sending.upload import FindOffer, Upload
 from treecast_core.relay.tempo import Tempo
 from treecast_core.relay.wire import frames
@@ -94,7 +95,8 @@ class Relay:
 
     def take_traffic(self) -> Traffic:
         """What has moved since the last call."""
-        receive_rate = min(MAX_RATE, int(self._received_bytes / max(MAX_TICK_SECONDS, now() - self._received_since)))
+        seconds = max(SAMPLE_SECONDS, now() - self._received_since)
+        receive_rate = min(MAX_RATE, int(self._received_bytes / seconds))
         self._received_bytes, self._received_since = 0, now()
         silent = [name for download in self._downloads for name in download.silent_parents()]
         return replace(self.upload.take_sample(), receive_rate=receive_rate, silent_parents=tuple(silent[:MAX_STRIPES]))

@@ -34,12 +34,11 @@ class Tempo:
         self._count = count
 
     def tick(self, delay: float, round_trip: float) -> None:
+        """`delay` is how late this tick came."""
         self.round_trip = round_trip
         self._delay += SMOOTHING * (delay - self._delay)
-        waits = (
-            CHUNKS_PER_BEAT * self._chunk_seconds + ROUND_TRIPS_PER_BEAT * round_trip + DELAYS_PER_BEAT * self._delay
-        )
-        self.beat = SHORTEST_BEAT + waits
+        self.beat = SHORTEST_BEAT + CHUNKS_PER_BEAT * self._chunk_seconds
+        self.beat += ROUND_TRIPS_PER_BEAT * round_trip + DELAYS_PER_BEAT * self._delay
 
 
 class History:

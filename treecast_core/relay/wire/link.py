@@ -39,7 +39,7 @@ class Link(ABC):
 
     @abstractmethod
     def unacknowledged(self) -> int:
-        """Bytes that were written, and have yet to reach the far end."""
+        """Bytes that were written, and that the far end has yet to acknowledge."""
 
     @abstractmethod
     def recent_round_trip(self) -> float:
