@@ -69,7 +69,7 @@ def test_a_coded_chunk_that_is_padded_inside_or_behind_is_the_senders_lie():
     empty_blocks = b"\0\0\0\xff\xff" * 2000
 
     for data in (coded, coded + b"x", empty_blocks + coded):
-        decoder.submit([Chunk(0, 0, how.tag, 0, False, data)], results.extend)
+        decoder.submit([Chunk(0, 0, how.tag, data)], results.extend)
 
     assert results == [bytes(8192), Failure.BAD_CHUNK, Failure.BAD_CHUNK]
 
