@@ -116,6 +116,7 @@ class Publisher:
             replaces.record.successor = live.number
         log.info("Round %d: %s, %d bytes, to %d devices", live.number, file_name, config.size, len(recipients))
         await self._steering.start(live, network, plan)
+        await self._housekeeping.prune_snapshots()  # Quick rounds would otherwise pile them up between chores.
         await self._housekeeping.prune_history()
         return started
 
