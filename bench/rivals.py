@@ -94,16 +94,17 @@ def swarm(net, file, setting, during=None, lost=(), conditions=nullcontext):
 
 
 class BestSwarm:
-    """Tries every setting on the first network that it is given, and keeps the fastest for those that follow."""
+    """Gives the best time of its settings. One that takes over `margin` times that is not tried on later networks."""
 
-    def __init__(self):
-        self._settings = list(SWARMS)
+    def __init__(self, margin=1.1):
+        self._settings, self._margin = list(SWARMS), margin
 
     def time(self, net, file, conditions=nullcontext):
         times = {setting: swarm(net, file, setting, conditions=conditions) for setting in self._settings}
         print("    libtorrent:", ", ".join(f"{name} {seconds:.2f} s" for name, seconds in times.items()), flush=True)
-        self._settings = [min(times, key=times.get)]
-        return min(times.values())
+        best = min(times.values())
+        self._settings = [setting for setting, seconds in times.items() if seconds <= self._margin * best]
+        return best
 
 
 def best_swarm(net, file):

@@ -67,7 +67,7 @@ def changing_links():
 
 @case
 def changing_links_large():
-    swarm = rivals.BestSwarm()
+    swarm = rivals.BestSwarm(margin=1)
     with Net(scattered(24, _seeds()[0])) as net, running(net) as fleet:  # A smaller file chooses its setting.
         swarm.time(net, fleet.random_file(SIZE))
     row = _race(lambda seed: scattered(24, seed), Weather, 40e6, rounds=1, swarm=swarm)

@@ -10,6 +10,7 @@ from treecast_core.protocol.messages import PROTOCOL, Address, Addresses, Kind, 
 from treecast_core.protocol.versions import ANOTHER_FORMAT, upgrade_advice
 from treecast_core.system.tls import fingerprint
 
+ENOUGH_ACCUSERS = 2
 CLONE_SECONDS = 600
 UNREACHABLE_SECONDS = 3600
 UNRESPONSIVE_SECONDS = 4
@@ -38,6 +39,7 @@ class Device:
     failure: str = ""
     refuses_key: bool = False
     accusers: dict[str, Accusation] = field(default_factory=dict)
+    missed_by: set[str] = field(default_factory=set)  # Children that have found it silent since its last status.
     warning: str = ""
     stalled_in: int = 0  # The round in which it could not pass on what it got.
 
@@ -131,6 +133,7 @@ class Device:
             facts.reachable = facts.reached_at = None
         facts.online = self.answered = True
         self.silent = self.refuses_key = False
+        self.missed_by.clear()
         facts.last_seen = wall_time
         facts.instance = status.instance
         facts.held = status.held
@@ -212,13 +215,15 @@ class Device:
 
     def note_accusation(self, accuser: str, accusation: Accusation) -> None:
         self.accusers[accuser] = accusation
-        self.suspect_silence(accusation.at)
+        self.silent |= accusation.at > self.report_due
 
     def note_stalled(self, round_number: int) -> None:
         self.stalled_in = round_number
 
-    def suspect_silence(self, now: float) -> bool:
-        """A child gets nothing from it. If we hear nothing either, it is gone. Returns whether that is news."""
-        is_gone = now > self.report_due and not self.silent
+    def suspect_silence(self, child: str, now: float) -> bool:
+        """If we or another child hear nothing from it either, it is gone. Returns whether that is news."""
+        self.missed_by.add(child)
+        has_witnesses = len(self.missed_by) >= ENOUGH_ACCUSERS and self.report_due < math.inf
+        is_gone = (has_witnesses or now > self.report_due) and not self.silent
         self.silent |= is_gone
         return is_gone

@@ -27,9 +27,9 @@ class Fleet:
     def known_root_up(self) -> int:
         return self._root_watch.rate or self.root_limit
 
-    def note_root_traffic(self, traffic: Traffic) -> bool:
+    def note_root_traffic(self, traffic: Traffic, fleet_rate: int) -> bool:
         """Returns whether the plans that are under way rest on a rate that was far off."""
-        return self._root_watch.note(traffic)
+        return self._root_watch.note(traffic, fleet_rate)
 
     def enrol(self, name: str, enrolment: Enrolment) -> Device | None:
         """Takes in what the operator has said. Returns the device if it was known and this changes it."""

@@ -5,12 +5,11 @@ import statistics
 from collections.abc import Iterable
 
 from coordinator.fleet.blame import MAX_COMPLAINTS, Blame
-from coordinator.fleet.device import Device
+from coordinator.fleet.device import ENOUGH_ACCUSERS, Device
 from coordinator.fleet.fleet import Fleet
 from coordinator.planning.model import Network, Node
 from coordinator.planning.rates import guess_uplink, rounded
 
-ENOUGH_ACCUSERS = 2
 LAN_UP = 6_000_000
 MOST_CREDIBLE = 8  # Times the usual uplink. A rate is its sender's own word, and a boast must not reshape the plan.
 

@@ -76,6 +76,11 @@ def same_site(one: Located | None, other: Located | None) -> bool:
     return one is not None and other is not None and one.site != "" and one.site == other.site
 
 
+def is_fed_inside(node: Node, plan: Plan, nodes: Mapping[str, Node]) -> bool:
+    """Whether another device is the gateway of its site."""
+    return same_site(node, nodes.get(plan.trees[0][node.id]))
+
+
 def depths_in(tree: Tree, nodes: Mapping[str, Node]) -> dict[str, int]:
     """How far each device is from one that holds the file."""
     depths: dict[str, int] = {}

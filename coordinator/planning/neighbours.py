@@ -6,7 +6,7 @@ from bisect import bisect_right
 from collections.abc import Callable
 from itertools import accumulate
 
-from coordinator.planning.model import Network, Node, Plan, same_site
+from coordinator.planning.model import Network, Node, Plan, is_fed_inside
 from treecast_core.protocol.names import ROOT
 
 DRAWS = 3
@@ -21,7 +21,7 @@ class Neighbours:
     def __init__(self, network: Network, plan: Plan) -> None:
         nodes = {node.id: node for node in network.nodes}
         self._broken = network.broken
-        self._outer = {name for name, parent in plan.trees[0].items() if not same_site(nodes[name], nodes.get(parent))}
+        self._outer = {node.id for node in network.nodes if not is_fed_inside(node, plan, nodes)}
         outer = [node for node in network.nodes if node.id in self._outer]
         self._wan = _Urn([node for node in outer if node.reachable], lambda node: node.up)
         sites: dict[str, list[Node]] = {}

@@ -5,7 +5,7 @@ from collections import Counter
 from msgspec.structs import replace
 
 from coordinator.planning.model import Job, Network, Node, Plan, Tree, can_link, same_site
-from coordinator.planning.rates import FAR
+from coordinator.planning.rates import is_near
 from coordinator.planning.shape import Shape, Supply
 from coordinator.planning.trees import grow
 from treecast_core.protocol.names import ROOT
@@ -28,8 +28,9 @@ def replan(network: Network, job: Job, current: Plan) -> Plan:
     is_early = 2 * sum(node.holds for node in network.nodes) < count  # For the last few, any plan is a star.
     if is_outgrown or (current.is_star and not fresh.is_star) or (fresh.is_star and is_early):
         return fresh
-    is_rate_near = current.rate / FAR < fresh.rate < current.rate * FAR
-    return _striped(network, job, current if is_rate_near else replace(current, unit=fresh.rate / len(current.trees)))
+    if not is_near(fresh.rate, current.rate):
+        current = replace(current, unit=fresh.rate / len(current.trees))
+    return _striped(network, job, current)
 
 
 def _striped(network: Network, job: Job, current: Plan | None) -> Plan:

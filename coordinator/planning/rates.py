@@ -52,14 +52,15 @@ class DownlinkEstimate(msgspec.Struct, array_like=True):
 
 
 class FleetRate:
-    """What the devices of a round receive. It is a median, which no few of them can move."""
+    """What the devices of a round receive. No few of them can move the median."""
 
     def __init__(self) -> None:
-        self.median = 0
+        self.median = self.total = 0
         self._latest: dict[str, int] = {}
         self._fresh = 0
 
     def note(self, device: str, rate: int) -> None:
+        self.total += rate - self._latest.get(device, 0)
         self._latest[device] = rate
         self._fresh += 1
         if self._fresh > len(self._latest):  # Once for each round of reports, so that a large fleet costs little.
@@ -68,8 +69,8 @@ class FleetRate:
 
 class RootWatch:
     """A few children cannot tell the root's uplink from their own downlinks. So if the root surges once it feeds more
-    of them, plans take it as ample for a few samples. If each of many then gets what each of the few did, that is
-    the fleet's usual downlink."""
+    of them, and the relays add less than it does, plans take it as ample for a few samples. If each of many then gets
+    what each of the few did, that is the fleet's usual downlink."""
 
     def __init__(self, uplink: UplinkEstimate, usual_downlink: DownlinkEstimate) -> None:
         self._uplink, self._usual_downlink = uplink, usual_downlink
@@ -81,31 +82,39 @@ class RootWatch:
     def rate(self) -> int | None:
         return self._planned_with if self._ample_samples else self._uplink.rate
 
-    def note(self, traffic: Traffic) -> bool:
-        """Returns whether to plan again."""
-        if traffic.send_rate and self._has_surged(traffic):
-            self._planned_with, self._ample_samples = AMPLE * traffic.send_rate, AMPLE_SAMPLES
-            return True
+    def note(self, traffic: Traffic, fleet_rate: int = 0) -> bool:
+        """`fleet_rate` is what all devices receive together. Returns whether to plan again."""
+        if traffic.send_rate:
+            has_surged = self._is_surge(traffic) and FAR * traffic.send_rate > fleet_rate
+            self._take_in(traffic)
+            if has_surged:
+                self._planned_with, self._ample_samples = AMPLE * traffic.send_rate, AMPLE_SAMPLES
+                return True
         if self._ample_samples:
             self._ample_samples -= 1
             each = traffic.send_rate // max(1, traffic.receivers)
             if self._few and each > AS_FAST * self._few.send_rate / self._few.receivers:
                 self._usual_downlink.rate = max(each, self._usual_downlink.rate or 0)
-        if (rate := self.rate) is None or self._planned_with / FAR <= rate <= self._planned_with * FAR:
+        if (rate := self.rate) is None or is_near(rate, self._planned_with):
             return False
         self._planned_with = rate
         return True
 
-    def _has_surged(self, traffic: Traffic) -> bool:
-        """Takes the sample in."""
-        sent, few = traffic.send_rate, self._few or traffic
-        is_record = sent > max(self._uplink.samples, default=0)
-        self._uplink.note(traffic)
-        self._usual_downlink.note(sent // traffic.receivers, fleet_rate=0)
-        if traffic.receivers <= FAR * few.receivers:
-            self._few = replace(few, send_rate=max(few.send_rate, sent))
+    def _is_surge(self, traffic: Traffic) -> bool:
+        if not (few := self._few) or self._ample_samples is not None or traffic.receivers <= FAR * few.receivers:
             return False
-        return is_record and sent > FAR * few.send_rate and self._ample_samples is None
+        return traffic.send_rate > max([FAR * few.send_rate, *self._uplink.samples])
+
+    def _take_in(self, traffic: Traffic) -> None:
+        few = self._few or traffic
+        self._uplink.note(traffic)
+        self._usual_downlink.note(traffic.send_rate // traffic.receivers, fleet_rate=0)
+        if traffic.receivers <= FAR * few.receivers:
+            self._few = replace(few, send_rate=max(few.send_rate, traffic.send_rate))
+
+
+def is_near(rate: float, other: float) -> bool:
+    return other / FAR <= rate <= other * FAR
 
 
 def guess_uplink(root_up: float) -> float:

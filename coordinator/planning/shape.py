@@ -13,6 +13,7 @@ from treecast_core.protocol.messages import MAX_CHILDREN
 
 SLOWDOWNS = (1, 2 / 3, 1 / 2, 1 / 4, 1 / 8)  # Slower stripes allow wider, shallower trees.
 MOST_STRIPES = 3  # More would fit unequal uplinks better, but pulling does that anyway.
+LEAST_PULLED_STRIPES = 2  # A slow parent shows when another stripe overtakes its own.
 ROOT_SHARE = 0.85
 STAR_MARGIN = 0.85  # Downlinks that nobody has measured may eat a smaller gain than this.
 HOP_SECONDS = 0.05
@@ -86,7 +87,7 @@ class Supply:
 
     def _candidates(self, job: Job) -> Iterator[Shape]:
         most = min(MOST_STRIPES, int(job.size / job.chunk_size / MIN_CHUNKS_PER_STRIPE))
-        for stripes in range(1, 1 + max(1, most)):
+        for stripes in range(LEAST_PULLED_STRIPES if job.is_pulled else 1, 1 + max(1, most)):
             unit = self.fastest(stripes).unit
             yield from (Shape(stripes, unit * slowdown) for slowdown in SLOWDOWNS)
 

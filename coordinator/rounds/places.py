@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from coordinator.fleet.device import Device
-from coordinator.planning.model import Job, Network, Node, Plan, children_of, depths_in, same_site
+from coordinator.planning.model import Job, Network, Node, Plan, children_of, depths_in, is_fed_inside, same_site
 from coordinator.planning.neighbours import Neighbours
 from coordinator.rounds.round import Round
 from treecast_core.protocol.messages import MAX_CHILDREN, Coding, Peer, Place, Route
@@ -67,7 +67,7 @@ class Placer:
             errors_seen=device.facts.errors_seen,
             cancelled=live.record.cancelled,
             neighbours=self._peers(self._neighbours.of(node), node) if self._neighbours and node else (),
-            inside=node is not None and same_site(node, self._nodes.get(self._plan.trees[0][node.id])),
+            inside=node is not None and is_fed_inside(node, self._plan, self._nodes),
         )
 
     def _peers(self, names: list[str], seen_from: Node) -> tuple[Peer, ...]:

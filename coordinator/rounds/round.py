@@ -42,7 +42,7 @@ class Round:
         self.delivered = sum(outcome.finished is not None for outcome in outcomes.values())
         self.statuses_heard = 0  # Outcomes change only when this does.
         self.report_seconds = 0.5
-        self._receive_rates = FleetRate()
+        self.receive_rates = FleetRate()
         self._began, self._on_replan_wanted = began, on_replan_wanted
         self._members: dict[str, Device] = {}
         self._tracker = PlaceTracker()
@@ -95,10 +95,10 @@ class Round:
                 self._note_traffic(device, status.traffic)
 
     def _note_traffic(self, device: Device, traffic: Traffic) -> None:
-        self._receive_rates.note(device.id, traffic.receive_rate)
+        self.receive_rates.note(device.id, traffic.receive_rate)
         place = self._tracker.last_place(device.id)
         has_choice = place is not None and bool(place.neighbours)  # Otherwise a slow parent looks like a slow downlink.
-        if device.note_traffic(traffic, self._receive_rates.median if has_choice else 0):
+        if device.note_traffic(traffic, self.receive_rates.median if has_choice else 0):
             self.request_replan(f"the downlink of {device.id} is slow")
         if traffic.is_choked:
             self.relieve(device, f"the uplink of {device.id} is choked")

@@ -76,7 +76,7 @@ class Inbox:
         if not (live := self._rounds.target_of(device)):
             return
         for name in suspects:
-            if (sender := live.members.get(name)) and sender.suspect_silence(now()):
+            if (sender := live.members.get(name)) and sender.suspect_silence(device.id, now()):
                 live.request_replan(f"{sender.id} fell silent")
                 # The repair comes before the child would report it.
                 self._record_error(

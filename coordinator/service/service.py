@@ -143,8 +143,10 @@ class Service:
 
     async def _measure_uplink(self) -> None:
         while True:
+            await self._root.relay.until_busy()
             await asyncio.sleep(SAMPLE_SECONDS)
-            if self._fleet.note_root_traffic(self._root.relay.take_traffic()):
+            fleet_rate = max((live.receive_rates.total for live in self._rounds.loaded() if live.is_active), default=0)
+            if self._fleet.note_root_traffic(self._root.relay.take_traffic(), fleet_rate):
                 for live in self._rounds.loaded():
                     live.request_replan("the coordinator's uplink was measured")
 

@@ -30,7 +30,7 @@ from treecast_core.protocol.trust import Stale, Target
 from treecast_core.relay import node
 from treecast_core.relay.content.chunk_file import Unavailable
 from treecast_core.relay.content.coding import KNOWN_CODINGS
-from treecast_core.relay.events import BaseSuspected, ChunkDamaged, Fault
+from treecast_core.relay.events import BaseSuspected, ChunkDamaged, Fault, ParentFellSilent
 from treecast_core.relay.node import Relay
 from treecast_core.relay.sending.upload import Offer
 from treecast_core.relay.wire.link import Transport
@@ -228,7 +228,7 @@ class Agent:
                 self._reporter.report_error(event)
             case Changed.OFFER:
                 self._relay.review()
-            case Changed.STATUS:
+            case Changed.STATUS | ParentFellSilent():
                 self._reporter.report_soon()
             case BaseSuspected(sha256):
                 self._scrubber.suspect(sha256)

@@ -83,7 +83,7 @@ def test_binary_stays_one_tree_however_slow_its_relays(fleet, simulate, monkeypa
 
 
 def test_pulling_makes_no_metered_device_send_and_brings_one_copy_into_a_site(fleet, simulate, monkeypatch):
-    add_unequal(fleet, lambda number: {"metered": number in (1, 2), "site": "north" * (number > 8)})
+    add_unequal(fleet, lambda number: {"metered": number in (1, 2), "site": "north" * (number > 7)})
     sent = count_chunks(monkeypatch)
 
     simulate(deliver(fleet, MODEL))
@@ -154,5 +154,24 @@ def test_the_children_of_a_lost_relay_go_on_at_once_with_no_broker(fleet, simula
             await asyncio.sleep(len(MODEL) / ROOT_RATE + 2.5)
 
             assert [name for name in fleet.devices if not fleet.latest(name)] == [top]
+
+    simulate(steps())
+
+
+def test_a_relay_that_both_of_its_children_miss_is_replaced_before_its_own_report_is_overdue(fleet, simulate):
+    for number in range(16):
+        fleet.add(f"d{number}", ROOT_RATE)
+
+    async def steps():
+        async with fleet.started():
+            await asyncio.sleep(30)
+            await fleet.publish(MODEL * 2)
+            await asyncio.sleep(3)
+            tree = fleet.record(1)[0].plan.trees[0]
+            lost = next(name for name in tree if tree[name] != ROOT and list(tree.values()).count(name) > 1)
+            fleet.hosts[lost].plugged = False
+            await asyncio.sleep(0.8)
+
+            assert lost not in fleet.record(1)[0].plan.trees[0]
 
     simulate(steps())

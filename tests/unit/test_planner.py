@@ -1,3 +1,4 @@
+import math
 from collections import Counter
 
 import pytest
@@ -104,7 +105,11 @@ def test_a_plan_for_unequal_uplinks_has_the_root_feed_it_near_the_bound(uplinks,
     network = Network(root * MBIT, [Node(f"d{number}", up * MBIT) for number, up in enumerate(uplinks)])
     least = JOB.size / min(root, (root + sum(uplinks)) / len(uplinks)) / MBIT
 
-    assert least <= forecast(network, JOB, plan(network, JOB)).seconds < 1.35 * least
+    made = plan(network, JOB)
+
+    evened_out = Network(network.root_up, [replace(node, up=math.inf) for node in network.nodes])  # By pulling.
+    assert seconds_for(evened_out, JOB, made) < 1.3 * least
+    assert least <= forecast(network, JOB, made).seconds < 1.35 * least
 
 
 @given(networks(), jobs)
@@ -160,6 +165,13 @@ def test_equal_links_get_two_trees_and_each_device_relays_in_one():
     first, second = (set(tree.values()) - {ROOT} for tree in made.trees)
     assert len(first & second) <= 1  # One device is left with a slot to spare for each.
     assert seconds_for(equal(32), JOB, made) < 1.05 * JOB.size / (10 * MBIT)
+
+
+@given(networks(sites=("",), holds=(False,)), st.sampled_from([6e5, 4e6, 1e8]))
+def test_trees_that_are_pulled_beside_have_a_second_stripe_to_overtake_a_slow_one(network, size):
+    made = plan(Network(network.root_up, network.nodes, round_trip=0.06), Job(size, 16384))
+
+    assert len(made.trees) > 1 or made.is_star
 
 
 def test_a_fat_root_or_a_fleet_behind_nat_gets_a_star():
@@ -229,7 +241,8 @@ def test_the_planned_rate_follows_the_links_when_the_trees_stay(factor):
 
     after = replan(network, JOB, before)
 
-    assert after.unit * len(after.trees) == pytest.approx(10 * MBIT * factor, rel=0.4)
+    assert after.rate == pytest.approx(plan(network, JOB).rate)
+    assert 0.6 * 10 * MBIT * factor < after.rate <= 10 * MBIT * factor
 
 
 def test_devices_that_turn_out_to_share_a_site_get_one_copy_between_them():

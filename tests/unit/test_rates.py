@@ -60,6 +60,15 @@ def test_a_root_that_surges_with_more_receivers_is_tried_as_ample_and_then_measu
     assert (watch.rate, downlink.rate) == (star_rate, usual_downlink)
 
 
+def test_a_surge_is_not_tried_as_a_star_while_the_relays_bring_most_of_what_arrives():
+    watch = RootWatch(UplinkEstimate(), DownlinkEstimate())
+    watch.note(Traffic(2_000_000, True, receivers=2))
+
+    watch.note(Traffic(5_000_000, False, receivers=25), fleet_rate=15_000_000)
+
+    assert watch.rate == 5_000_000
+
+
 def test_a_round_that_ends_just_after_a_surge_leaves_the_measured_rate():
     watch = RootWatch(UplinkEstimate(), DownlinkEstimate())
     for traffic in (Traffic(2_000_000, True, 2), Traffic(6_000_000, False, 30), *[Traffic(0, False)] * 20):

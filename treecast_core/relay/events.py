@@ -40,4 +40,9 @@ class RelayStalled:
     peer: str
 
 
-RelayEvent = Fault | BaseSuspected | ChunkDamaged | RelayStalled
+@dataclass(frozen=True)
+class ParentFellSilent:
+    """The coordinator should hear of it before the next report is due."""
+
+
+RelayEvent = Fault | BaseSuspected | ChunkDamaged | RelayStalled | ParentFellSilent

@@ -63,7 +63,7 @@ class Relay:
         self._downloads: list[Download] = []
         self._received_bytes = 0
         self._received_since = 0.0
-        self._has_work = asyncio.Event()
+        self._has_work, self._is_busy = asyncio.Event(), asyncio.Event()
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as tasks:
@@ -93,12 +93,15 @@ class Relay:
         self.upload.review()
         self._has_work.set()
 
+    async def until_busy(self) -> None:
+        await self._is_busy.wait()
+
     def take_traffic(self) -> Traffic:
         """What has moved since the last call."""
         seconds = max(SAMPLE_SECONDS, now() - self._received_since)
         receive_rate = min(MAX_RATE, int(self._received_bytes / seconds))
         self._received_bytes, self._received_since = 0, now()
-        silent = [name for download in self._downloads for name in download.silent_parents()]
+        silent = [name for download in self._downloads for name in download.silent_parents]
         return replace(self.upload.take_sample(), receive_rate=receive_rate, silent_parents=tuple(silent[:MAX_STRIPES]))
 
     # What the links tell us
@@ -134,6 +137,7 @@ class Relay:
     async def _tick_forever(self) -> None:
         """Ticks often while there is work, and seldom otherwise."""
         while True:
+            self._is_busy.set()
             due = now() + (pause := min(MAX_TICK_SECONDS, TICK_BEATS * self._tempo.beat))
             await asyncio.sleep(pause)
             self._tempo.tick(min(LATE_SECONDS, now() - due), self.links.usual_round_trip)
@@ -143,6 +147,7 @@ class Relay:
                 download.tick(we_were_late=now() - due > LATE_SECONDS)
             is_sending = self.upload.tick(sum(download.rate for download in self._downloads))
             if not (is_dialling or is_sending or self._downloads):
+                self._is_busy.clear()
                 self.upload.clear_cache()
                 return_free_memory()
                 await wait_for(self._has_work, IDLE_TICK_SECONDS)

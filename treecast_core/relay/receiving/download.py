@@ -14,7 +14,7 @@ from treecast_core.protocol.names import ROOT
 from treecast_core.protocol.trust import Target
 from treecast_core.relay.content import chunks
 from treecast_core.relay.content.chunk_file import ChunkFile, CodedChunk, FindBase
-from treecast_core.relay.events import BaseSuspected, Fault, RelayEvent
+from treecast_core.relay.events import BaseSuspected, Fault, ParentFellSilent, RelayEvent
 from treecast_core.relay.links import LinkPool
 from treecast_core.relay.receiving.decoder import Decoder, Failure
 from treecast_core.relay.receiving.pulls import Pulls
@@ -76,6 +76,7 @@ class Download:
         self, context: DownloadContext, file: ChunkFile, target: Target, root: Callable[[], Addresses]
     ) -> None:
         self.wire_bytes = 0
+        self.silent_parents: list[str] = []
         self._links, self._stream_ids, self._emit = context.links, context.stream_ids, context.emit
         self._upload, self._tempo = context.upload, context.tempo
         self._file, self._target, self._root_addresses = file, target, root
@@ -324,6 +325,9 @@ class Download:
         if we_were_late or self._is_backed_up:
             subscriptions.forgive_delay(time)
         self._apply(subscriptions.tick(time))
+        known, self.silent_parents = self.silent_parents, subscriptions.silent_parents(time)
+        if any(name not in known for name in self.silent_parents):
+            self._emit(ParentFellSilent())
         if self._target.place.neighbours:
             self._turn_to_neighbours(time)
 
@@ -352,6 +356,3 @@ class Download:
     @property
     def rate(self) -> float:
         return self.wire_bytes / self._seconds
-
-    def silent_parents(self) -> list[str]:
-        return self._subscriptions.silent_parents(now())

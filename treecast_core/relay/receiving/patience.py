@@ -7,6 +7,7 @@ from enum import Enum, auto
 from treecast_core.relay.wire.frames import HEARTBEAT_SECONDS
 
 SILENCE_SECONDS = 2.0
+REPAIR_SECONDS = 0.9
 SLOWEST_RATE = 16_000  # Bytes a second: half of a 256 kbit/s uplink. We assume it until we have seen better.
 TRICKLE_RATE = 2_000
 TRICKLE_SHARE = 1 / 8
@@ -44,6 +45,11 @@ class PathEstimate:
     def overdue(self) -> float:
         """How long without a frame is worth telling the coordinator."""
         return self._leniency * (1.5 * HEARTBEAT_SECONDS + 2 * self.round_trip + 4 * self._chunk_seconds)
+
+    @property
+    def hold_up(self) -> float:
+        """How long without progress is worth the handshakes with neighbours. By then a repair has had its chance."""
+        return 2 * self.overdue + self._leniency * REPAIR_SECONDS
 
     @property
     def silence(self) -> float:

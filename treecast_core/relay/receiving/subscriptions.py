@@ -222,7 +222,7 @@ class Subscriptions:
     def is_held_up(self, now: float) -> bool:
         """Whether a parent is silent, or alive while next to nothing arrives."""
         waits = ((now - parent.timers.paid_until, self._path(parent)) for parent in self._awaited().values())
-        return any(waited > 2 * path.overdue for waited, path in waits) or bool(self.silent_parents(now))
+        return any(waited > path.hold_up for waited, path in waits) or bool(self.silent_parents(now))
 
     def _awaited(self) -> dict[str, _Parent]:
         return {name: parent for name, parent in self._parents.items() if self._owes_us(parent)}

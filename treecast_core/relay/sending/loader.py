@@ -55,19 +55,13 @@ class Loader:
 
     def first_ready(self, stream: SendStream) -> tuple[int, CodedChunk] | None:
         """The stream's next chunk, if it is in the cache. Orders a load if the cache is about to run out."""
-        upcoming, first = stream.upcoming, None
-        if not (upcoming and (terms := stream.terms)):
-            return None
-        number, tag = terms.file.config.round, stream.coding.tag if stream.coding else b""
-        for _ in range(LOOK_AHEAD):
-            index = (upcoming & -upcoming).bit_length() - 1
-            if not (chunk := self._cache.get((number, index, tag))):
+        first = None
+        for key in _keys(stream, LOOK_AHEAD):
+            if not (chunk := self._cache.get(key)):
                 self._waiting[stream] = None
                 self._has_work.set()
                 break
-            first = first or (index, chunk)
-            if not (upcoming := upcoming & upcoming - 1):
-                break
+            first = first or (key[1], chunk)
         return first
 
     async def run(self, on_loaded: Callable[[SendStream, list[ChunkDamaged]], None]) -> None:

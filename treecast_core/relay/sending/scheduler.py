@@ -35,7 +35,7 @@ class Scheduler:
 
     def resume_at(self, now: float) -> float:
         """After `next_frame` has given nothing, the time at which it may give more without anyone being woken."""
-        if not any(self._lines):
+        if not self.is_held_back:
             return math.inf
         return self._limit_free_at if self._limit_free_at > now else now + WINDOW_POLL_SECONDS
 

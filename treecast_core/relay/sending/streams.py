@@ -208,7 +208,10 @@ class SendQueue:
 
     streams: dict[int, SendStream] = field(default_factory=dict)
     is_blocked: bool = False  # The network has yet to take the last frame.
-    is_local: bool = False
+
+    @property
+    def is_local(self) -> bool:
+        return any(stream.terms and stream.terms.is_local for stream in self.streams.values())
 
     @property
     def urgency(self) -> Urgency | None:

@@ -166,7 +166,6 @@ class Upload:
             coverage = self._coverages.setdefault(place.round, Coverage())
             terms = Terms(offer.file, place, coverage, offer.is_local(place), offer.is_root)
             stream.serve(terms, self._choose_coding(place, stream.request) if offer.may_encode else None)
-            queue.is_local = terms.is_local
             self._seed_through(stream, terms, link.round_trip)
         elif offer is not Unavailable.NOT_YET:
             self._end(stream)
@@ -194,8 +193,11 @@ class Upload:
     # Sending
 
     def is_awaited(self, file: ChunkFile, index: int) -> bool:
+        return bool(self._awaiting(file, index))
+
+    def _awaiting(self, file: ChunkFile, index: int) -> list[SendQueue]:
         bit = 1 << index
-        return any(stream.to_push & bit and stream.file is file for stream in self._queue_of)
+        return [queue for stream, queue in self._queue_of.items() if stream.to_push & bit and stream.file is file]
 
     def forward(self, file: ChunkFile, index: int, chunk: CodedChunk, *, is_unplanned: bool) -> None:
         """Passes on a chunk that has just been verified. No tree carries an unplanned one, so every child gets it."""
@@ -203,8 +205,7 @@ class Upload:
         for stream in self._queue_of if is_unplanned else ():
             if stream.file is file:
                 stream.push_also(index)
-        bit = 1 << index
-        if queues := [queue for stream, queue in self._queue_of.items() if stream.to_push & bit]:
+        if queues := self._awaiting(file, index):
             self._send(queues)
 
     def _on_loaded(self, stream: SendStream, damage: list[ChunkDamaged]) -> None:

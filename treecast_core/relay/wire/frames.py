@@ -13,7 +13,7 @@ from msgspec import Meta
 from treecast_core.errors import Untrusted
 from treecast_core.protocol.messages import MAX_CHUNK_BYTES, MAX_CHUNKS, Count, Message, Nonce, Signed
 
-HEARTBEAT_SECONDS = 0.5
+HEARTBEAT_SECONDS = 0.2
 MAX_CONTROL_FRAME = 64 << 10
 MAX_DATA_FRAME = MAX_CHUNK_BYTES + 64  # Allowed only from a peer that we asked for chunks.
 MAX_STREAMS = 64  # In each direction of a link.
