@@ -15,9 +15,14 @@ import psutil
 from bench.net import Link, Net, stop
 from coordinator import Coordinator, TreecastError
 from edge_agent import Models
-from treecast_core.system.hashing import file_sha256
+from treecast_core.relay.content.sources import hash_model
 
 BIN = Path(sys.executable).parent
+
+
+def _hashes(path):
+    files = [path] if path.is_file() else (each for each in path.rglob("*") if each.is_file())
+    return {file.relative_to(path): hash_model(file, None) for file in files}
 
 
 class Fleet:
@@ -73,10 +78,10 @@ class Fleet:
         self.check(path, result.delivered)
         return seconds
 
-    def check(self, path, devices):
-        expected = file_sha256(path)
+    def check(self, path, devices, channel="default"):
+        expected = _hashes(path)
         for device in devices:
-            assert file_sha256(Models(self.home / device).latest().path) == expected, device
+            assert _hashes(Models(self.home / device, channel).latest().path) == expected, device
 
     def nearest_relays(self, count):
         """The hosts that the next round's plan puts highest in its trees."""

@@ -14,7 +14,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from edge_agent import settings
-from treecast_core.protocol.messages import PROTOCOL, Held, Status, encode
+from treecast_core.protocol.messages import PROTOCOL, Assignments, Held, Position, Status, decode, encode
 from treecast_core.protocol.mqtt import MqttBroker, Session
 from treecast_core.protocol.names import Topics
 from treecast_core.protocol.trust import Trust
@@ -43,7 +43,7 @@ class Light:
         self._broker = PatientBroker(
             chosen.fleet, chosen.broker, lambda: ["127.0.0.1"], self.credentials.broker_context(chosen.broker)
         )
-        self._instance, self._epoch, self._held = os.urandom(8), b"", ()
+        self._instance, self._epoch, self._held, self._positions = os.urandom(8), b"", (), ()
 
     async def run(self):
         will = self._topics.status(self._id), encode(Status(self._instance))
@@ -56,20 +56,17 @@ class Light:
         if topic == self._topics.key:
             self._epoch = self._trust.accept_keys(payload).epoch
             self.report()
-        elif (
-            held := (Held((config := self._trust.accept_assignment(payload).config).round, config.sha256),)
-        ) != self._held:
-            self._held = held
-            self._on_round(config.round)
+        else:
+            target = self._trust.accept_assignment(decode(payload, Assignments).items[0])
+            config, before = target.config, self._held
+            self._held = (Held(config.round, config.sha256),)
+            self._positions = (Position(config.channel, config.round, target.place.revision),)
+            if self._held != before:
+                self._on_round(config.round)
 
     def report(self):
-        position = {
-            "round": self._trust.round,
-            "revision": self._trust.revision,
-            "protocol": PROTOCOL,
-            "key_digest": self._trust.key_digest,
-        }
-        status = Status(self._instance, True, self._epoch, (self._address,), held=self._held, **position)
+        rest = {"held": self._held, "positions": self._positions, "key_digest": self._trust.key_digest}
+        status = Status(self._instance, True, self._epoch, (self._address,), protocol=PROTOCOL, **rest)
         self._broker.publish(self._topics.status(self._id), encode(status), retain=True)
 
 

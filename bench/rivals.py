@@ -10,7 +10,7 @@ from contextlib import nullcontext
 from pathlib import Path
 
 from bench.net import stop
-from treecast_core.system.hashing import file_sha256
+from treecast_core.relay.content.sources import hash_model
 
 PIPES = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
 TCP_ONLY = {"enable_outgoing_utp": False, "enable_incoming_utp": False}
@@ -37,8 +37,8 @@ def _race(workers, during=None, lost=(), conditions=nullcontext):
 
 
 def _check(file, copies):
-    expected = file_sha256(file)
-    assert all(file_sha256(copy) == expected for copy in copies)
+    expected = hash_model(file, None)
+    assert all(hash_model(copy, None) == expected for copy in copies)
 
 
 def star(net, file):

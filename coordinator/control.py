@@ -2,32 +2,56 @@
 
 import os
 import socket
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
 
 from treecast_core.errors import TreecastError, UsageError, reason
+from treecast_core.protocol.names import DEFAULT_CHANNEL
 
 SOCKET_FILE = "control.sock"
 MAX_REQUEST_BYTES = 16 << 20
 REPLY_SECONDS = 30
 
 
+class Selection(msgspec.Struct, frozen=True):
+    """The devices with any of these ids, at any of these sites, and with all of these labels. Empty means no test."""
+
+    ids: frozenset[str] = frozenset()
+    sites: frozenset[str] = frozenset()
+    labels: frozenset[str] = frozenset()
+
+    def matches(self, device: str, site: str, labels: list[str]) -> bool:
+        is_named, is_there = not self.ids or device in self.ids, not self.sites or site in self.sites
+        return is_named and is_there and self.labels.issubset(labels)
+
+    def covers(self, other: "Selection") -> bool:
+        """Whether it matches every device that the other ever could."""
+        pairs = (self.ids, other.ids), (self.sites, other.sites)
+        return self.labels <= other.labels and all(not ours or (theirs and theirs <= ours) for ours, theirs in pairs)
+
+
 class Publish(msgspec.Struct, tag=True):
-    """The open file travels beside it, so `serve` needs no right to read the user's folders."""
+    """The open file travels beside it, so `serve` needs no right to read the user's folders.
+
+    For a folder, that is a pipe that brings its stream.
+    """
 
     name: str
-    to: list[str] | None = None
-    sites: list[str] = []
-    labels: list[str] = []
+    selection: Selection = Selection()
     sample: int | None = None
     seed: int | None = None
     topology: Literal["striped", "binary"] = "striped"
     at_least: int = 0  # A quorum that could never be met is refused before the round starts.
     dry_run: bool = False
+    channel: str = DEFAULT_CHANNEL
+    standing: bool = False
+    metadata: bytes = b""
+    expires: Annotated[float, msgspec.Meta(gt=0, le=1e10)] | None = None
+    manifest: bytes = b""
 
 
 class Started(msgspec.Struct):
@@ -54,6 +78,7 @@ class RoundProgress(msgspec.Struct):
     round: int
     delivered: int
     hopeful: int  # Those that may still get it without anyone's help.
+    on_trial: int  # Those whose `accept_model` is at work.
     verified_bytes: int
     wire_bytes: int
     saved_bytes: int
@@ -63,10 +88,15 @@ class RoundProgress(msgspec.Struct):
 
 class Cancel(msgspec.Struct, tag=True):
     round: int | None = None
+    channel: str | None = None
+
+
+class RemoveChannel(msgspec.Struct, tag=True):
+    channel: str
 
 
 class Describe(msgspec.Struct, tag=True):
-    pass
+    channel: str | None = None  # Only this one.
 
 
 class Reload(msgspec.Struct, tag=True):
@@ -77,7 +107,22 @@ class Flush(msgspec.Struct, tag=True):
     """The registry is about to be read."""
 
 
+class Holding(msgspec.Struct):
+    """One device in one channel."""
+
+    round: int | None = None
+    sha256: str | None = None
+    target: int | None = None
+    missed: int = 0
+
+    @property
+    def is_behind(self) -> bool:
+        return (self.target or 0) > (self.round or 0)
+
+
 class DeviceView(msgspec.Struct):
+    """`round`, `sha256`, `target` and `missed` are of the channel that was asked for, or of the default one."""
+
     id: str
     online: bool
     round: int | None
@@ -94,6 +139,14 @@ class DeviceView(msgspec.Struct):
     problem: str | None
     version: str | None
     last_seen: float | None  # In seconds since 1970.
+    channels: dict[str, Holding]
+
+
+class ChannelView(msgspec.Struct):
+    round: int
+    standing: list[int]
+    devices: int = 0
+    behind: int = 0
 
 
 class FleetView(msgspec.Struct):
@@ -102,9 +155,10 @@ class FleetView(msgspec.Struct):
     revoked: list[str]
     up_mbit: float | None
     notes: list[str]
+    channels: dict[str, ChannelView]
 
 
-Request = Publish | Watch | Cancel | Describe | Reload | Flush
+Request = Publish | Watch | Cancel | RemoveChannel | Describe | Reload | Flush
 
 
 class Reply(msgspec.Struct):
@@ -130,7 +184,10 @@ def socket_path(folder: Path) -> Iterator[str]:
 T = TypeVar("T")
 
 
-def call(folder: Path, request: Request, answer: type[T], files: Sequence[int] = ()) -> T:
+def call(
+    folder: Path, request: Request, answer: type[T], files: Sequence[int] = (), feed: Callable[[], None] | None = None
+) -> T:
+    """`feed` runs between the request and the reply."""
     try:
         with socket.socket(socket.AF_UNIX) as sock, socket_path(folder) as path:
             sock.connect(path)
@@ -138,6 +195,8 @@ def call(folder: Path, request: Request, answer: type[T], files: Sequence[int] =
             socket.send_fds(sock, [b"\0"], files)
             sock.sendall(msgspec.msgpack.encode(request))
             sock.shutdown(socket.SHUT_WR)
+            if feed:
+                feed()
             with sock.makefile("rb") as stream:
                 reply = msgspec.msgpack.decode(stream.read(), type=Reply)
     except PermissionError as error:

@@ -2,6 +2,7 @@
 
 import msgspec
 
+from coordinator.control import Selection
 from coordinator.planning.alignment import Option
 from coordinator.planning.model import Plan, Topology
 from coordinator.planning.rates import DownlinkEstimate, UplinkEstimate
@@ -18,6 +19,19 @@ class Enrolment(msgspec.Struct, omit_defaults=True):
     revoked: bool = False
 
 
+class ChannelFacts(msgspec.Struct, omit_defaults=True):
+    """One device in one channel."""
+
+    target: int
+    published: list[bytes] = []  # The latest models that were meant for it: the only bases it may use.
+    missed: int = 0  # Rounds in a row that named it and were overtaken before it had them.
+    removed_at: int = 0  # The channel was removed after this round, and the device had not confirmed that.
+
+    @property
+    def is_removed(self) -> bool:
+        return self.removed_at == self.target
+
+
 class Facts(msgspec.Struct, omit_defaults=True):
     """What the coordinator has learnt of a device."""
 
@@ -30,13 +44,12 @@ class Facts(msgspec.Struct, omit_defaults=True):
     public_host: str = ""
     lan: bytes = b""
     upload_limit: int = 0
+    download_limit: int = 0
     coder_speed: int = 0
     up: UplinkEstimate = msgspec.field(default_factory=UplinkEstimate)
     down: DownlinkEstimate = msgspec.field(default_factory=DownlinkEstimate)
     held: tuple[Held, ...] = ()
-    published: list[bytes] = []  # The latest models that were meant for it: the only bases it may use.
-    target: int = 0
-    missed: int = 0  # Rounds in a row that named it and were overtaken before it had them.
+    channels: dict[str, ChannelFacts] = {}
     errors_seen: int = 0
     last_seen: float = 0  # By the coordinator's wall clock.
     version: str = ""
@@ -86,6 +99,16 @@ class ErrorRecord(msgspec.Struct):
     sequence: int
 
 
+class Standing(msgspec.Struct):
+    """A round that devices also get when they come to match its selection."""
+
+    channel: str
+    round: int
+    sha256: bytes
+    selection: Selection
+    rank: int  # Its first number, which stays if it is issued again.
+
+
 class FleetRecord(msgspec.Struct):
     """What the coordinator has learnt of the fleet as a whole."""
 
@@ -93,3 +116,12 @@ class FleetRecord(msgspec.Struct):
     last_active: float = 0
     root_up: UplinkEstimate = msgspec.field(default_factory=UplinkEstimate)
     typical_down: DownlinkEstimate = msgspec.field(default_factory=DownlinkEstimate)
+    standing: list[Standing] = []  # Oldest first.
+    expiries: dict[str, float] = {}  # When each channel that has one is removed, by the wall clock.
+
+
+class RoundSummary(msgspec.Struct):
+    """The part of a RoundRecord that is quick to read."""
+
+    signed: Signed
+    cancelled: bool = False

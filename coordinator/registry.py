@@ -1,6 +1,7 @@
 """The coordinator's database. The service and the admin commands write different columns, so both can run at once."""
 
 import sqlite3
+from collections import Counter
 from collections.abc import Iterable, Iterator, Set
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
@@ -9,13 +10,15 @@ from typing import TypeVar
 
 from msgspec import DecodeError, msgpack, structs
 
-from coordinator.records import Enrolment, ErrorRecord, Facts, FleetRecord, Outcome, RoundRecord
+from coordinator.migrations import Format1Facts, with_default_channel
+from coordinator.records import Enrolment, ErrorRecord, Facts, FleetRecord, Outcome, RoundRecord, RoundSummary
 from treecast_core.errors import TreecastError, Untrusted, UsageError
+from treecast_core.protocol.messages import RoundConfig, Signed, decode
 from treecast_core.system.files import write_atomically
 
 FILE = "registry.db"
-FORMAT = 1
-KEPT_ROUNDS = 100
+FORMAT = 2
+KEPT_ROUNDS = 100  # In each channel.
 KEPT_ERRORS_PER_DEVICE = 200
 UNDATED = -1  # In place of a revocation's round, until `serve` has taken it in.
 RESTORE = "Restore it from a backup made with `treecast backup`"
@@ -72,7 +75,9 @@ class Registry:
             )
         if not (found := self._rows("PRAGMA user_version")[0][0]):
             raise self._damaged("it is empty")
-        if found != FORMAT:
+        self._format: int = found
+        self._channel_of: dict[int, str] = {}
+        if found > FORMAT:
             raise UsageError(f"{self._path} is in format {found}, and this treecast reads {FORMAT}. Upgrade treecast.")
 
     @staticmethod
@@ -131,7 +136,10 @@ class Registry:
 
     def devices(self) -> dict[str, tuple[Enrolment, Facts]]:
         rows = self._rows("SELECT id, enrolment, facts FROM devices ORDER BY id")
-        return {row[0]: (self._decode(row[1], Enrolment), self._decode(row[2], Facts)) for row in rows}
+        return {row[0]: (self._decode(row[1], Enrolment), self._facts(row[2])) for row in rows}
+
+    def _facts(self, data: bytes) -> Facts:
+        return with_default_channel(self._decode(data, Facts), self._decode(data, Format1Facts))
 
     def enrolments(self) -> dict[str, Enrolment]:
         rows = self._rows("SELECT id, enrolment FROM devices ORDER BY id")
@@ -195,11 +203,27 @@ class Registry:
         outcomes = self._rows("SELECT device, outcome FROM outcomes WHERE round = ?", number)
         decoded = {row[0]: self._decode(row[1], Outcome) for row in outcomes}
         record = self._decode(rows[0][0], RoundRecord)
+        self._config_of(number, record.signed)
+        return record, rows[0][1], decoded
+
+    def _config_of(self, number: int, signed: Signed) -> RoundConfig:
         try:
-            record.config  # noqa: B018
+            return decode(signed.payload, RoundConfig)
         except Untrusted as error:
             raise self._damaged(f"round {number} cannot be read ({error})") from None
-        return record, rows[0][1], decoded
+
+    def summary(self, number: int) -> tuple[RoundConfig, bool] | None:
+        """Its config, and whether it was cancelled."""
+        if not (rows := self._rows("SELECT record FROM rounds WHERE number = ?", number)):
+            return None
+        summary = self._decode(rows[0][0], RoundSummary)
+        return self._config_of(number, summary.signed), summary.cancelled
+
+    def deliveries(self, number: int) -> tuple[int, int]:
+        """How many have had the round, and how many it names. An Outcome leaves `finished` out until it is set."""
+        query = "SELECT total(instr(outcome, ?) > 0), count(*) FROM outcomes WHERE round = ?"
+        delivered, recipients = self._rows(query, msgpack.encode("finished"), number)[0]
+        return int(delivered), recipients
 
     def errors(self, round_number: int | None = None) -> list[ErrorRecord]:
         rows = self._rows("SELECT * FROM errors WHERE ?1 IS NULL OR round = ?1 ORDER BY rowid", round_number)
@@ -215,6 +239,9 @@ class Registry:
             )
             self._db.executemany("INSERT OR REPLACE INTO outcomes VALUES (?, ?, ?)", changes.outcomes)
             self._add_errors(changes.errors)
+            if self._format < FORMAT:  # An earlier release would now misread it.
+                self._db.execute(f"PRAGMA user_version = {FORMAT}")
+        self._format = FORMAT
 
     def _add_errors(self, errors: Iterable[ErrorRecord]) -> None:
         self._db.executemany("INSERT OR IGNORE INTO errors VALUES (?,?,?,?,?,?,?,?)", map(structs.astuple, errors))
@@ -225,7 +252,19 @@ class Registry:
         )
 
     def forget_old_rounds(self, targets: Set[int]) -> None:
-        old = [[number] for number in self.round_numbers()[:-KEPT_ROUNDS] if number not in targets]
+        """A channel with no target any more keeps only those of its rounds that are among the last of all."""
+        if len(numbers := self.round_numbers()) <= KEPT_ROUNDS:
+            return
+        for number in numbers:
+            if number not in self._channel_of and (summary := self.summary(number)):
+                self._channel_of[number] = summary[0].channel
+        self._channel_of = channel_of = {number: self._channel_of[number] for number in numbers}
+        live, newer, old = {channel_of.get(number) for number in targets}, Counter[str](), []
+        for age, number in enumerate(reversed(numbers)):
+            channel = channel_of[number]
+            if number not in targets and (newer[channel] if channel in live else age) >= KEPT_ROUNDS:
+                old.append([number])
+            newer[channel] += 1
         if old:
             with self.transaction():
                 self._db.executemany("DELETE FROM rounds WHERE number = ?", old)

@@ -1,16 +1,20 @@
 """`treecast-agent`. Each command imports what it needs, so that `latest` and `wait` start fast."""
 
+import json
 from pathlib import Path
 
 import click
 
-from edge_agent.storage.models import Models
+from edge_agent.storage.models import Model, Models
 from treecast_core.errors import TreecastError, UsageError
+from treecast_core.protocol.names import DEFAULT_CHANNEL
 from treecast_core.system.cli import Commands, Seconds, command_line, folder_option, say
 from treecast_core.system.files import AGENT
 from treecast_core.system.imports import deferring
 
 with_folder = folder_option(AGENT)
+with_channel = click.option("--channel", metavar="NAME", default=DEFAULT_CHANNEL, show_default=True)
+as_json = click.option("--json", "wants_json", is_flag=True, help="Print its round, hash and metadata too, as JSON.")
 
 
 @click.group(cls=Commands)
@@ -92,23 +96,37 @@ def serve_command() -> None:
     daemon.run(command_service.serve_command)
 
 
+def _print(model: Model, wants_json: bool) -> None:
+    click.echo(json.dumps(vars(model), default=str) if wants_json else model.path)
+
+
 @main.command()
 @with_folder
-def latest(folder: Path) -> None:
+@with_channel
+@as_json
+def latest(folder: Path, channel: str, wants_json: bool) -> None:
     """Print the path of the newest verified model."""
-    if not (model := Models(folder).latest()):
-        raise TreecastError(f"There is no model in {folder} yet. `treecast-agent wait` waits for one.")
-    click.echo(model.path)
+    models = Models(folder, channel)
+    if not (model := models.latest()):
+        others = f" These channels have one: {', '.join(names)}." if (names := models.channels()) else ""
+        raise TreecastError(
+            f"There is no model in the channel {channel} in {folder} yet. `treecast-agent wait` waits for one.{others}"
+        )
+    _print(model, wants_json)
 
 
 @main.command()
 @with_folder
+@with_channel
 @click.option("--sha256", metavar="HASH", help="Wait for the model with this hash.")
 @click.option("--after", type=click.IntRange(min=0), metavar="ROUND", help="Wait for a model of a later round.")
 @click.option("--timeout", type=Seconds(), help="Give up after this long.")
-def wait(folder: Path, sha256: str | None, after: int | None, timeout: float | None) -> None:
+@as_json
+def wait(
+    folder: Path, channel: str, sha256: str | None, after: int | None, timeout: float | None, wants_json: bool
+) -> None:
     """Wait for a model, and print its path."""
-    click.echo(Models(folder).wait_for(sha256, after=after, timeout=timeout).path)
+    _print(Models(folder, channel).wait_for(sha256, after=after, timeout=timeout), wants_json)
 
 
 @main.command()

@@ -14,6 +14,10 @@ from treecast_core.system import settings
 from treecast_core.system.bundle import SETTINGS_FILE
 from treecast_core.system.settings import BrokerSettings, Mbit, Settings, check_host
 
+MAX_KEPT_MODELS = 100
+
+Hook = Literal["on_model", "accept_model"]
+
 
 class AgentSettings(Settings, frozen=True, kw_only=True):
     format: Literal["1"] = "1"
@@ -26,14 +30,19 @@ class AgentSettings(Settings, frozen=True, kw_only=True):
     relay_port: Port | None = None
     announce: str = ""
     upload_limit_mbit: Mbit | None = None
+    download_limit_mbit: Mbit | None = None
+    keep_models: Annotated[int, Meta(ge=1, le=MAX_KEPT_MODELS)] = 2
     on_model: str | list[str] = ""
+    accept_model: str | list[str] = ""
+    accept_timeout: Annotated[float, Meta(gt=0, le=86400)] = 300
 
     def __post_init__(self) -> None:
         check_device_id(self.id)
         check_name(self.fleet, "fleet name")
         check_host(self.coordinator, "coordinator")
         self.announced(RELAY_PORT)
-        self.command()
+        self.command("on_model")
+        self.command("accept_model")
 
     def announced(self, relay_port: int) -> Address | None:
         if not self.announce:
@@ -49,11 +58,12 @@ class AgentSettings(Settings, frozen=True, kw_only=True):
         check_host(host := host.strip("[]"), "announce")
         return host, int(port)
 
-    def command(self) -> list[str]:
+    def command(self, hook: Hook) -> list[str]:
+        given: str | list[str] = getattr(self, hook)
         try:
-            return shlex.split(self.on_model) if isinstance(self.on_model, str) else self.on_model
+            return shlex.split(given) if isinstance(given, str) else given
         except ValueError as error:
-            raise UsageError(f"on_model is not a command: {error}. Write it as a list of words.") from None
+            raise UsageError(f"{hook} is not a command: {error}. Write it as a list of words.") from None
 
 
 def load(folder: Path) -> AgentSettings:

@@ -2,7 +2,9 @@
 
 import math
 import time
+import weakref
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from hashlib import sha256
 from typing import Any
@@ -23,11 +25,12 @@ ASK_AGAIN_SECONDS = 600
 GATHER_SECONDS = 0.5
 MIN_WAIT_SECONDS = 60
 WAIT_FACTOR = 5
+EXPIRY_SECONDS = 24 * 3600  # For the channel of a run that was killed.
 
 
 @dataclass
 class _Load:
-    """Arrays that travel as one file. A device has one target at a time, so a message makes one file at most."""
+    """Arrays that travel as one file. A channel has one target at a time, so a message makes one file at most."""
 
     records: dict[str, ArrayRecord]
     messages: list[Message] = field(default_factory=list)
@@ -43,6 +46,9 @@ class TreecastGrid(Grid):
     def __init__(self, grid: Grid, folder: StrPath | None = None, *, wait_seconds: float | None = None) -> None:
         self._grid, self._coordinator, self._wait_seconds = grid, Coordinator(folder), wait_seconds
         self._devices: dict[int, tuple[str, float]] = {}  # Each node's device, or none, and until when we believe it.
+        self._channels: set[str] = set()
+        # The run's own grid lives as long as the run does, however often it is wrapped.
+        weakref.finalize(grid, _remove_channels, self._coordinator, self._channels)
         self._gatherer: Gatherer[float] = Gatherer()
         self._lightened: dict[str, Message] = {}  # By id, whole, in case the node misses its model.
         self._resent: dict[str, str] = {}  # The caller's id, and the id of the whole message sent in its place.
@@ -53,6 +59,10 @@ class TreecastGrid(Grid):
     @property
     def run(self) -> Any:
         return self._grid.run
+
+    @property
+    def _channel(self) -> str:
+        return f"flower-{self._grid.run.run_id}"
 
     def create_message(
         self, content: RecordDict, message_type: str, dst_node_id: int, group_id: str, ttl: float | None = None
@@ -81,7 +91,9 @@ class TreecastGrid(Grid):
                 carriers, seconds = self._publish(digest, load, alone=len(batch) == 1)
                 for message in carriers:  # Strategies share one RecordDict among messages, so it is never edited.
                     lightened.append((message, whole := message.content))
-                    note = ConfigRecord({"sha256": digest, "seconds": seconds, "order": list(whole)})
+                    note = ConfigRecord(
+                        {"channel": self._channel, "sha256": digest, "seconds": seconds, "order": list(whole)}
+                    )
                     rest = {name: record for name, record in whole.items() if name not in load.records}
                     message.content = RecordDict({**rest, RECORD: note})
             ids = list(self._grid.push_messages(batch))
@@ -114,7 +126,11 @@ class TreecastGrid(Grid):
         """Returns the messages whose nodes will get the arrays by treecast, and how long they should wait."""
 
         def publish(devices: set[str]) -> float:
-            delivery = self._coordinator.publish(b"".join(packing.parts(load.records)), devices, name="flower.arrays")
+            data, channel = b"".join(packing.parts(load.records)), self._channel
+            self._channels.add(channel)
+            delivery = self._coordinator.publish(
+                data, devices, name="flower.arrays", channel=channel, expires=EXPIRY_SECONDS
+            )
             log.info("treecast: round %d carries the model to %d nodes", delivery.round, len(devices))
             return float(self._wait_seconds or max(MIN_WAIT_SECONDS, WAIT_FACTOR * delivery.expected_seconds))
 
@@ -150,6 +166,12 @@ class TreecastGrid(Grid):
             ):
                 found[reply.metadata.src_node_id] = (str(device), math.inf)
         self._devices |= found
+
+
+def _remove_channels(coordinator: Coordinator, channels: set[str]) -> None:
+    for channel in channels:
+        with suppress(TreecastError):  # It is gone already, or will expire.
+            coordinator.remove_channel(channel)
 
 
 def _loads(batch: list[Message]) -> dict[str, _Load]:

@@ -21,11 +21,12 @@ def treecast_mod(message: Message, context: Context, call_next: Callable[[Messag
     """Put it first in `ClientApp(mods=[...])`. It finds the agent in its default folder, or $TREECAST_AGENT_DIR."""
     if not message.has_content() or (note := message.content.config_records.get(RECORD)) is None:
         return call_next(message, context)
-    models = Models()
     if "sha256" not in note:
-        return Message(RecordDict({RECORD: ConfigRecord({"device": models.device_id or ""})}), reply_to=message)
+        return Message(RecordDict({RECORD: ConfigRecord({"device": Models().device_id or ""})}), reply_to=message)
     try:
-        data = models.wait_for(str(note["sha256"]), timeout=cast(float, note["seconds"])).path.read_bytes()
+        model = Models(channel=str(note["channel"])).wait_for(str(note["sha256"]), timeout=cast(float, note["seconds"]))
+        data = model.path.read_bytes()
+        model.release()
         if sha256(data).hexdigest() != note["sha256"]:
             raise TreecastError("the stored model is damaged")
     except (TreecastError, OSError) as error:

@@ -15,15 +15,16 @@ import click
 from coordinator import control, history
 from coordinator.admin import apparmor, mosquitto, setup
 from coordinator.admin.enrolment import Admin, describe
-from coordinator.api import Coordinator, ModelFile
+from coordinator.api import Coordinator
 from coordinator.cli import text
 from coordinator.cli.progress import progress_display
 from coordinator.settings import CoordinatorSettings
+from coordinator.submission import ModelFile
 from treecast_core.errors import TreecastError, UsageError
+from treecast_core.relay.content.sources import hash_model
 from treecast_core.system.bundle import SETTINGS_FILE
 from treecast_core.system.cli import say
 from treecast_core.system.daemon import die_with_parent
-from treecast_core.system.hashing import file_sha256
 from treecast_core.system.settings import BrokerSettings
 from treecast_core.system.sockets import listen
 
@@ -104,7 +105,7 @@ def _broadcast(coordinator: Coordinator, home: Path, model: ModelFile, mbit: int
     past = history.past_round(coordinator.folder, result.round)
     stored = Path("models", f"{result.round}-{result.sha256}", past.record.config.name)
     copies = [path for device in DEVICES if (path := home / device / stored).exists()]
-    if sum(file_sha256(path).hex() == result.sha256 for path in copies) != len(DEVICES):
+    if sum(hash_model(path, None).hex() == result.sha256 for path in copies) != len(DEVICES):
         raise TreecastError(f"Not every device has the file:\n{text.missing(result)}")
     if result.round == 1:
         click.echo(f"\n{text.trees(past.trees)}\n")

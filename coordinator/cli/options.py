@@ -14,6 +14,7 @@ as_json = click.option("--json", "wants_json", is_flag=True, help="Print JSON.")
 with_round = click.option(
     "--round", "number", type=click.IntRange(min=1, max=1 << 53), metavar="N", help="Default: the latest."
 )
+with_channel = click.option("--channel", metavar="NAME", help="Only this channel.")
 
 
 def split_names(_context: object, _option: object, given: Iterable[str]) -> list[str]:

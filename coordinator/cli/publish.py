@@ -1,5 +1,6 @@
 """Commands that start and stop rounds."""
 
+import json
 import re
 import sys
 import time
@@ -7,11 +8,12 @@ from pathlib import Path
 
 import click
 
-from coordinator import api, control
+from coordinator import api, control, submission
 from coordinator.cli import text
-from coordinator.cli.options import as_json, print_json, split_names, with_folder, with_round
+from coordinator.cli.options import as_json, print_json, split_names, with_channel, with_folder, with_round
 from coordinator.cli.progress import progress_display
 from treecast_core.errors import TreecastError, UsageError
+from treecast_core.protocol.names import DEFAULT_CHANNEL, check_channel
 from treecast_core.system.cli import Seconds, say
 
 commands = click.Group()
@@ -27,9 +29,32 @@ def _quorum(_context: object, _option: object, given: str | None) -> int | float
     raise UsageError(f"--quorum takes a count such as 30, or a share such as 90%, not {given!r}.")
 
 
+def _metadata(_context: object, _option: object, given: tuple[str, ...]) -> dict[str, object]:
+    found: dict[str, object] = {}
+    for pair in given:
+        key, has_value, value = (part.strip() for part in pair.partition("="))
+        if not (key and has_value):
+            raise UsageError(f"--metadata takes KEY=VALUE, such as lr=0.01, not {pair[:80]!r}.")
+        if key in found:
+            raise UsageError(f"--metadata gives {key!r} twice. Keep one.")
+        found[key] = _typed(value)
+    return found
+
+
+def _typed(value: str) -> object:
+    """Numbers, true and false are what they look like. A version such as 1.10 would lose a digit, so it stays text."""
+    if re.fullmatch(r"true|false|-?(0|[1-9][0-9]{0,17})(\.(0|[0-9]*[1-9]))?([eE][+-]?[0-9]{1,2})?", value):
+        return json.loads(value)
+    return value
+
+
 @commands.command()
 @with_folder
-@click.argument("file", type=click.Path(path_type=Path, readable=False))
+@click.argument("path", type=click.Path(readable=False))
+@click.option("--channel", metavar="NAME", default=DEFAULT_CHANNEL, show_default=True, help="Its line of models.")
+@click.option("--standing", is_flag=True, help="Devices that match the selection later get it too.")
+@click.option("--metadata", multiple=True, callback=_metadata, metavar="KEY=VALUE", help="Signed with the model.")
+@click.option("--name", help="Its name on devices. Default: the last part of PATH.")
 @click.option("--to", multiple=True, metavar="ID,ID", help="Only these devices. Default: all.")
 @click.option("--site", "sites", multiple=True, help="Only devices at one of these sites.")
 @click.option("--label", "labels", multiple=True, help="Only devices with all of these labels.")
@@ -44,7 +69,11 @@ def _quorum(_context: object, _option: object, given: str | None) -> int | float
 @as_json
 def publish(
     folder: Path,
-    file: Path,
+    path: str,
+    channel: str,
+    standing: bool,
+    metadata: dict[str, object],
+    name: str | None,
     to: tuple[str, ...],
     sites: tuple[str, ...],
     labels: tuple[str, ...],
@@ -58,12 +87,26 @@ def publish(
     dry_run: bool,
     wants_json: bool,
 ) -> None:
-    """Send FILE to the fleet, and wait until it is there."""
+    """Send a file or a folder to the fleet, and wait until it is there. A PATH of - is the standard input."""
     began = time.monotonic()
-    ids, places, marks = (split_names(None, None, given) if given else None for given in (to, sites, labels))
-    request = api.publish_request(file, ids, places, marks, sample, seed, topology, None)
-    request.at_least, request.dry_run = quorum if isinstance(quorum, int) else 0, dry_run
-    started = api.submit(folder, file, request)
+    if path == "-":
+        path, name = "/dev/stdin", name or submission.UNNAMED
+    request = submission.request_for(
+        path,
+        selection=submission.selection(
+            *(split_names(None, None, each) if each else None for each in (to, sites, labels))
+        ),
+        name=name,
+        channel=channel,
+        metadata=metadata,
+        sample=sample,
+        seed=seed,
+        topology=topology,
+        standing=standing,
+        at_least=quorum if isinstance(quorum, int) else 0,
+        dry_run=dry_run,
+    )
+    started = submission.submit(folder, path, request)
     for note in text.first_few(started.notes):
         say(f"Note: {note}")
     if dry_run:
@@ -82,7 +125,7 @@ def publish(
                 result = delivery.wait(quorum, grace, timeout, on_progress)
         except KeyboardInterrupt:
             raise TreecastError(
-                f"Stopped waiting. Round {delivery.round} goes on; `treecast cancel` ends it."
+                f"Stopped waiting. Round {delivery.round} goes on; `treecast cancel --round {delivery.round}` ends it."
             ) from None
     if wants_json:
         print_json(result)
@@ -98,6 +141,16 @@ def publish(
 @commands.command()
 @with_folder
 @with_round
-def cancel(folder: Path, number: int | None) -> None:
+@with_channel
+def cancel(folder: Path, number: int | None, channel: str | None) -> None:
     """Stop a round. Devices that have its model keep it; the rest keep their previous one."""
-    click.echo(f"Round {control.call(folder, control.Cancel(number), int)} is cancelled.")
+    click.echo(f"Round {control.call(folder, control.Cancel(number, channel), int)} is cancelled.")
+
+
+@commands.command("remove-channel")
+@with_folder
+@click.argument("channel")
+def remove_channel(folder: Path, channel: str) -> None:
+    """End CHANNEL, and delete its models on every device."""
+    count = control.call(folder, control.RemoveChannel(check_channel(channel)), int)
+    click.echo(f"The channel {channel} is removed. {count} devices delete its models, absent ones when they return.")

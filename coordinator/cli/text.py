@@ -7,11 +7,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from coordinator.api import Result
 from coordinator.control import DeviceView, FleetView, Started
 from coordinator.planning.model import Tree, children_of
-from treecast_core.protocol.names import ROOT
+from treecast_core.protocol.names import DEFAULT_CHANNEL, ROOT
 
 FEW = 20
 MAX_LISTED_DEVICES = 40
 MAX_DRAWN_DEVICES = 200
+CHANNELS_IN_A_CELL = 3
 
 
 def size(count: float) -> str:
@@ -91,7 +92,7 @@ def preview(started: Started) -> str:
 
 def fleet(view: FleetView, *, everyone: bool) -> str:
     devices = view.devices
-    behind = [device for device in devices if (device.target or 0) > (device.round or 0)]
+    behind = [device for device in devices if _awaited(device)]
     summary = (
         f"{len(devices)} devices, {sum(device.online for device in devices)} online, {len(behind)} behind their target"
     )
@@ -100,28 +101,47 @@ def fleet(view: FleetView, *, everyone: bool) -> str:
         lines.append(f"The coordinator's uplink: {view.up_mbit:g} Mbit/s.")
     if view.revoked:
         lines.append(f"Revoked: {', '.join(first_few(view.revoked))}")
+    if view.channels.keys() - {DEFAULT_CHANNEL} or any(each.standing for each in view.channels.values()):
+        rows = [
+            [name, each.round, ",".join(map(str, each.standing)) or None, each.devices, each.behind]
+            for name, each in view.channels.items()
+        ]
+        lines += ["", *table([["CHANNEL", "ROUND", "STANDING", "DEVICES", "BEHIND"], *rows])]
     if len(devices) > MAX_LISTED_DEVICES and not everyone:
         problems = Counter(device.problem.partition(":")[0] for device in devices if device.problem)
         lines += [f"  {count} {problem}" for problem, count in problems.most_common(5)]
-        devices = sorted((d for d in devices if d.problem or d.missed), key=lambda d: (not d.online, -d.missed))
+        devices = sorted((d for d in devices if d.problem or _missed(d)), key=lambda d: (not d.online, -_missed(d)))
         lines.append(f"{len(devices)} need attention. --all lists every device.")
     shown = devices if everyone else devices[:MAX_LISTED_DEVICES]
     if shown:
         header = ["ID", "ROUND", "MISSED", "SITE", "REACH", "UP", "DOWN", "LABELS", "VERSION", "SEEN", "STATE"]
-        lines += ["", *table([header, *map(_row, shown)])]
+        lines += ["", *table([header, *(_row(device, len(view.channels) > 1) for device in shown)])]
     if len(shown) < len(devices):
         lines.append(f"... and {len(devices) - len(shown)} more")
     return "\n".join(lines)
 
 
-def _row(device: DeviceView) -> list[object]:
-    state = device.problem or (
-        f"online, not yet at round {device.target}" if (device.target or 0) > (device.round or 0) else "online"
-    )
+def _awaited(device: DeviceView) -> list[int | None]:
+    return [holding.target for holding in device.channels.values() if holding.is_behind]
+
+
+def _missed(device: DeviceView) -> int:
+    return max((holding.missed for holding in device.channels.values()), default=0)
+
+
+def _cell(items: Sequence[object]) -> str:
+    return ",".join(map(str, items[:CHANNELS_IN_A_CELL])) + ",..." * (len(items) > CHANNELS_IN_A_CELL)
+
+
+def _row(device: DeviceView, names_channels: bool) -> list[object]:
+    newest_first = sorted(device.channels.items(), key=lambda item: -(item[1].round or 0))
+    held = [f"{name}:{each.round}" if names_channels else each.round for name, each in newest_first if each.round]
+    awaited = _awaited(device)
+    state = device.problem or (f"online, not yet at round {_cell(awaited)}" if awaited else "online")
     return [
         device.id,
-        device.round,
-        device.missed or None,
+        _cell(held) or device.round,
+        _missed(device) or None,
         device.site,
         {True: "direct", False: "NAT", None: None}[device.reachable],
         "metered" if device.metered else device.up_mbit and f"{device.up_mbit:g} Mbit/s",

@@ -1,11 +1,12 @@
 """The fleet as `status` shows it."""
 
-from collections.abc import Container, Mapping
+from collections.abc import Container, Iterable, Mapping
 
-from coordinator.control import DeviceView, FleetView
+from coordinator.control import ChannelView, DeviceView, FleetView, Holding
 from coordinator.fleet.device import Device
-from coordinator.fleet.fleet import Fleet
+from coordinator.fleet.fleet import Fleet, unknown_channel
 from treecast_core.errors import printable
+from treecast_core.protocol.names import DEFAULT_CHANNEL
 from treecast_core.system.settings import PAYLOAD_SHARE
 from treecast_core.system.sockets import show
 
@@ -20,32 +21,49 @@ def address_of(device: Device) -> str | None:
     return printable(show(address)) if address else None
 
 
-def problem_of(device: Device, now: float) -> str | None:
-    """What keeps it from getting models."""
+def problem_of(device: Device, channels: Iterable[str], now: float) -> str | None:
+    """What keeps it from getting the models of these channels."""
     if device.is_cloned(now):
         return "cloned: two devices use this identity; enrol one of them under another id"
     if not device.online and not device.upgrade_advice:
         return device.absence if device.facts.instance or device.refuses_key else "offline, and never seen"
-    return device.upgrade_advice or device.failure or ("not responding" if device.is_unresponsive(now) else None)
+    failures = (failure + _in(channel) for channel in channels if (failure := device.failure(channel)))
+    return device.upgrade_advice or next(failures, "") or ("not responding" if device.is_unresponsive(now) else None)
+
+
+def _in(channel: str) -> str:
+    return "" if channel == DEFAULT_CHANNEL else f" (in {channel})"
 
 
 def diagnose(device: Device | None, now: float) -> tuple[bool, str]:
     """For `treecast-agent check`: whether all is well, and how the coordinator sees the device."""
     if not device:
         return False, "it does not know this device. Enrol it again"
-    if problem := problem_of(device, now):
+    if problem := problem_of(device, device.channels, now):
         return False, f"it sees this device as: {problem}"
     way = "can dial this device" if device.facts.reachable else "cannot dial this device, which will dial out instead"
-    target = f"the device's target is round {device.facts.target}" if device.facts.target else "it has no target yet"
+    targets = ", ".join(f"round {device.target(channel)}{_in(channel)}" for channel in device.channels)
+    target = f"the device's target is {targets}" if targets else "it has no target yet"
     return True, f"it {way}; {target}"
 
 
 def fleet_view(
-    fleet: Fleet, now: float, notes: list[str], cancelled: Container[int], stuck: Mapping[int, str]
+    fleet: Fleet, now: float, notes: list[str], cancelled: Container[int], stuck: Mapping[int, str], only: str | None
 ) -> FleetView:
-    """`stuck` says, by round, why a round cannot be delivered."""
+    """`stuck` says, by round, why a round cannot be delivered. With `only`, other channels are left out."""
+    latest = fleet.latest_rounds()
+    if only is not None and only not in (*latest, DEFAULT_CHANNEL):
+        raise unknown_channel(only, latest)
     enrolled = sorted(fleet.enrolled(), key=lambda device: device.id)
-    devices = [_device_view(device, now, cancelled, stuck) for device in enrolled]
+    devices = [_device_view(device, now, cancelled, stuck, only) for device in enrolled]
+    channels = {
+        name: ChannelView(latest[name], [each.round for each in fleet.record.standing if each.channel == name])
+        for name in sorted(latest)
+        if only in (None, name)
+    }
+    for name, holding in (each for view in devices for each in view.channels.items()):
+        channels[name].devices += 1
+        channels[name].behind += holding.is_behind
     notes = [*notes, *(f"Round {number} is stuck: {why}." for number, why in stuck.items())]
     online = [view for view in devices if view.online]
     sites = [view.site for view in online if view.site]
@@ -55,23 +73,33 @@ def fleet_view(
             "No two devices can reach each other (NAT or a firewall), so the coordinator feeds each itself.",
         ]
     revoked = sorted(name for name, device in fleet.devices.items() if device.enrolment.revoked)
-    return FleetView(fleet.record.last_round or None, devices, revoked, mbit(fleet.record.root_up.rate), notes)
+    number = fleet.record.last_round if only is None else latest.get(only)
+    return FleetView(number or None, devices, revoked, mbit(fleet.record.root_up.rate), notes, channels)
 
 
-def _device_view(device: Device, now: float, cancelled: Container[int], stuck: Mapping[int, str]) -> DeviceView:
-    facts = device.facts
-    newest = next(iter(facts.held), None)
-    awaited = 0 if device.has_target else facts.target
-    target = newest.round if newest else 0
-    if awaited not in cancelled:
-        target = facts.target
+def _holding(device: Device, channel: str, cancelled: Container[int]) -> Holding:
+    known, newest = device.facts.channels.get(channel), next(iter(device.held(channel)), None)
+    holding = Holding(newest.round, newest.sha256.hex()) if newest else Holding()
+    if known and not known.is_removed:
+        is_called_off = known.target in cancelled and not device.is_settled(channel)
+        holding.target, holding.missed = holding.round if is_called_off else known.target, known.missed
+    return holding
+
+
+def _device_view(
+    device: Device, now: float, cancelled: Container[int], stuck: Mapping[int, str], only: str | None
+) -> DeviceView:
+    facts, main = device.facts, only or DEFAULT_CHANNEL
+    channels = {name: _holding(device, name, cancelled) for name in device.channels if only in (None, name)}
+    shown = channels.get(main) or _holding(device, main, cancelled)
+    why_stuck = (stuck.get(holding.target or 0) for holding in channels.values() if holding.is_behind)
     return DeviceView(
         device.id,
         device.online,
-        newest.round if newest else None,
-        newest.sha256.hex() if newest else None,
-        target or None,
-        facts.missed,
+        shown.round,
+        shown.sha256,
+        shown.target,
+        shown.missed,
         device.site or None,
         device.enrolment.labels,
         device.enrolment.metered,
@@ -79,7 +107,8 @@ def _device_view(device: Device, now: float, cancelled: Container[int], stuck: M
         facts.reachable,
         mbit(facts.up.rate),
         mbit(facts.down.rate),
-        problem_of(device, now) or stuck.get(awaited) or device.warning or None,
+        problem_of(device, channels, now) or next(filter(None, why_stuck), None) or device.warning or None,
         facts.version or None,
         facts.last_seen or None,
+        channels,
     )

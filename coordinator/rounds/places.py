@@ -3,6 +3,8 @@
 import math
 from dataclasses import dataclass
 
+from msgspec.structs import replace
+
 from coordinator.fleet.device import Device
 from coordinator.planning.model import Job, Network, Node, Plan, children_of, depths_in, is_fed_inside, same_site
 from coordinator.planning.neighbours import Neighbours
@@ -65,9 +67,11 @@ class Placer:
             report_ms=int(self.report_seconds * 1000),
             rate=int(pace / len(stripes)) if self._root.is_rate_known and node else 0,
             errors_seen=device.facts.errors_seen,
-            cancelled=live.record.cancelled,
+            cancelled=live.is_called_off(device),
             neighbours=self._peers(self._neighbours.of(node), node) if self._neighbours and node else (),
             inside=node is not None and is_fed_inside(node, self._plan, self._nodes),
+            channel=live.channel,
+            removed_at=device.facts.channels[live.channel].removed_at,
         )
 
     def _peers(self, names: list[str], seen_from: Node) -> tuple[Peer, ...]:
@@ -98,13 +102,15 @@ class Placer:
         return Route(peers, tuple(children), self._depths[stripe][node.id])
 
     def _codings(self, device: Device, pace: float) -> tuple[Coding, ...]:
-        """None on a link that is faster than the coder."""
+        """On a link that is faster than the coder, only what has not changed is left out."""
         facts = device.facts
-        options = [option for option in self._round.record.options if option.coding.id in facts.codings]
-        if not options or min(facts.coder_speed or math.inf, self._root.coder_speed) < CODER_MARGIN * pace:
+        if not (options := [option for option in self._round.record.options if option.coding.id in facts.codings]):
             return ()
-        usable = device.bases
-        differences = [option.coding for option in options if option.coding.base in usable][:BASES_PER_PLACE]
+        bases = device.bases(self._round.channel)
+        usable = [option for option in options if option.coding.base in bases][:BASES_PER_PLACE]
+        if min(facts.coder_speed or math.inf, self._root.coder_speed) < CODER_MARGIN * pace:
+            return tuple(replace(option.coding, width=0) for option in usable if option.has_unchanged_parts)
+        differences = [option.coding for option in usable]
         # Planes alone gain too little to risk on a link that may turn out to be fast.
         planes = [
             option.coding for option in options if not option.coding.base and (self._root.is_rate_known or differences)
@@ -127,6 +133,6 @@ def must_send(old: Place | None, new: Place, *, holds: bool) -> bool:
         else:
             edges = [(route.parents[0], route.children) for route in place.routes]
             routes = edges, place.codings, place.reachable, bool(place.neighbours), place.inside
-        return routes, place.certificate, place.site, place.metered, place.cancelled
+        return routes, place.certificate, place.site, place.metered, place.cancelled, place.removed_at
 
     return old is None or what_matters(old) != what_matters(new)

@@ -11,7 +11,9 @@ def why_stuck(live: Round, snapshot_problem: str, now: float) -> str:
     """Without the coordinator's copy, a round still goes on from a member that holds the file and can be dialled."""
     if not snapshot_problem or not any(live.waiting()):
         return ""
-    holders = (device for device in live.members.values() if live.is_done(device) and device.is_present(now))
+    holders = (
+        device for device in live.members.values() if live.is_done(device) and device.is_present(live.channel, now)
+    )
     return (
         "" if any(device.facts.reachable and not device.enrolment.metered for device in holders) else snapshot_problem
     )
@@ -21,13 +23,16 @@ def progress_of(
     live: Round, devices: Mapping[str, Device], stuck: str, outage: str, now: float, *, names: bool
 ) -> RoundProgress:
     delivered, missing = [], {}
-    hopeful = saved = 0
+    hopeful = on_trial = saved = 0
     for name, outcome in live.outcomes.items():
         if outcome.finished is not None:
             delivered.append(name)
             saved += max(0, live.config.size - outcome.wire_bytes)
         elif why := _why_not(live, devices.get(name), now) or stuck:
             missing[name] = f"{why}; {outage}" if outage else why
+        elif devices[name].is_trying(live.channel):
+            hopeful, on_trial = hopeful + 1, on_trial + (not outage)
+            missing[name] = outage or "it has the model, and accept_model is still trying it"
         else:
             hopeful += 1
             state = "not responding" if devices[name].is_unresponsive(now) else "in progress"
@@ -36,6 +41,7 @@ def progress_of(
         live.number,
         len(delivered),
         hopeful,
+        on_trial,
         sum(outcome.verified_bytes for outcome in live.outcomes.values()),
         sum(outcome.wire_bytes for outcome in live.outcomes.values()),
         saved,
@@ -49,12 +55,14 @@ def _why_not(live: Round, device: Device | None, now: float) -> str:
         return "forgotten"
     if device.enrolment.revoked:
         return "revoked"
-    if device.facts.target > live.number:
-        return f"given the newer round {device.facts.target}"
-    if device.facts.target < live.number:
-        return "revoked, and enrolled again after this round began"
+    if (target := device.target(live.channel)) > live.number:
+        return f"given the newer round {target}"
+    if device.is_leaving(live.channel):
+        return "the channel was removed"
+    if target < live.number:
+        return "the channel was removed, or it was revoked and enrolled again after this round began"
     if live.record.cancelled:
         return "the round was cancelled"
     if not (device.facts.online or device.is_cloned(now)):
         return device.absence
-    return device.upgrade_advice or device.failure
+    return device.upgrade_advice or device.failure(live.channel)

@@ -1,12 +1,13 @@
 """Which snapshots the coordinator keeps. Pure."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Container, Iterable
+from itertools import zip_longest
 
 from coordinator.fleet.device import Device
 from coordinator.rounds.round import Round
 
-MAX_BASES = 8
+MAX_BASES = 8  # In each channel.
 USUAL_HOLDINGS = 2
 
 
@@ -15,20 +16,28 @@ def unfinished(rounds: Iterable[Round]) -> list[Round]:
     return [live for live in rounds if any(live.waiting())]
 
 
-def spare_bases(rounds: list[Round], devices: Iterable[Device], available: Container[bytes]) -> list[bytes]:
-    """The snapshots that are worth keeping besides those of the unfinished `rounds`, the most useful first."""
-    needed = {live.config.sha256 for live in rounds}
+def spare_bases(rounds: list[Round], devices: Iterable[Device], candidates: Container[bytes]) -> list[bytes]:
+    """Those candidates that are worth keeping as bases, given the unfinished `rounds`.
+
+    Each channel's most useful one comes before any channel's second, so that a short disk costs all of them alike.
+    """
     in_use: Counter[bytes] = Counter()
     for live in rounds:
         offered = {option.coding.base for option in live.record.options}
-        in_use.update(base for device in live.waiting() for base in device.bases if base in offered)
+        in_use.update(base for device in live.waiting() for base in device.bases(live.channel) if base in offered)
     newest_on: Counter[bytes] = Counter()
-    last_round: dict[bytes, int] = {}
+    last_rounds: defaultdict[str, dict[bytes, int]] = defaultdict(dict)
     for device in devices:
-        bases = device.bases
-        newest_on.update(bases[:1])
-        for held in device.facts.held[:USUAL_HOLDINGS]:
-            if held.sha256 in bases:
-                last_round[held.sha256] = max(held.round, last_round.get(held.sha256, 0))
-    candidates = [base for base in last_round if base in available and base not in needed]
-    return sorted(candidates, key=lambda base: (-in_use[base], -newest_on[base], -last_round[base]))[:MAX_BASES]
+        for channel in device.facts.channels:
+            bases, last_round = device.bases(channel), last_rounds[channel]
+            newest_on.update(bases[:1])
+            for held in device.held(channel)[:USUAL_HOLDINGS]:
+                if held.sha256 in bases and held.sha256 in candidates:
+                    last_round[held.sha256] = max(held.round, last_round.get(held.sha256, 0))
+
+    def ranked(last_round: dict[bytes, int]) -> list[bytes]:
+        return sorted(last_round, key=lambda base: (-in_use[base], -newest_on[base], -last_round[base]))[:MAX_BASES]
+
+    return list(
+        dict.fromkeys(base for rank in zip_longest(*map(ranked, last_rounds.values())) for base in rank if base)
+    )

@@ -9,8 +9,8 @@ from coordinator.planning.alignment import Option
 from coordinator.planning.model import Job, Plan, Topology
 from coordinator.planning.rates import FleetRate
 from coordinator.records import Outcome, Revision, RoundRecord
-from coordinator.rounds.tracker import PlaceTracker
-from treecast_core.protocol.messages import Place, Status, Traffic
+from coordinator.rounds.tracker import PlaceTracker, Sent
+from treecast_core.protocol.messages import Place, Position, Status
 
 TIMELINE_STEPS = 16
 KEPT_REVISIONS = 100
@@ -38,9 +38,9 @@ class Round:
         self.record, self.hashes, self.outcomes = record, hashes, outcomes
         self.config = record.config
         self.config_sha256 = sha256(record.signed.payload).digest()
-        self.number = self.config.round
+        self.number, self.channel = self.config.round, self.config.channel
         self.delivered = sum(outcome.finished is not None for outcome in outcomes.values())
-        self.statuses_heard = 0  # Outcomes change only when this does.
+        self.outcome_changes = 0  # Outcomes change only when this does.
         self.report_seconds = 0.5
         self.receive_rates = FleetRate()
         self._began, self._on_replan_wanted = began, on_replan_wanted
@@ -57,6 +57,9 @@ class Round:
 
     def add_member(self, device: Device, *, needs_place: bool) -> None:
         self._members[device.id] = device
+        if device.id not in self.outcomes:
+            self.outcomes[device.id] = Outcome()
+            self.outcome_changes += 1
         if needs_place:
             self._tracker.owe(device.id)
 
@@ -67,11 +70,16 @@ class Round:
 
     def is_done(self, device: Device) -> bool:
         """Whether it holds the file now. It may have lost what it once finished."""
-        return any(held.round == self.number and held.sha256 == self.config.sha256 for held in device.facts.held)
+        return any(
+            held.round == self.number and held.sha256 == self.config.sha256 for held in device.held(self.channel)
+        )
 
     def waiting(self) -> Iterator[Device]:
         """The members that still need the file."""
-        return (device for device in self._members.values() if not (self.record.cancelled or self.is_done(device)))
+        return (device for device in self._members.values() if not (self.is_called_off(device) or self.is_done(device)))
+
+    def is_called_off(self, device: Device) -> bool:
+        return self.record.cancelled or device.is_leaving(self.channel)
 
     @property
     def is_active(self) -> bool:
@@ -85,43 +93,45 @@ class Round:
 
     # Progress
 
-    def hear(self, device: Device, status: Status, now: float) -> None:
+    def hear(self, device: Device, status: Status, position: Position | None, now: float) -> None:
+        """`position` is the status's, in this round's channel."""
         if device.id in self.outcomes:
-            self.statuses_heard += 1
-            self._note_progress(device, status, now)
+            self.outcome_changes += 1
+            self._note_progress(device, position, now)
         if device.id in self._members and not device.upgrade_advice:
-            self._note_place(device, status, now)
-            if status.traffic and status.round == self.number:
-                self._note_traffic(device, status.traffic)
+            self._note_place(device, position, now, has_just_connected=status.answers)
 
-    def _note_traffic(self, device: Device, traffic: Traffic) -> None:
-        self.receive_rates.note(device.id, traffic.receive_rate)
-        place = self._tracker.last_place(device.id)
-        has_choice = place is not None and bool(place.neighbours)  # Otherwise a slow parent looks like a slow downlink.
-        if device.note_traffic(traffic, self.receive_rates.median if has_choice else 0):
-            self.request_replan(f"the downlink of {device.id} is slow")
-        if traffic.is_choked:
-            self.relieve(device, f"the uplink of {device.id} is choked")
+    def is_receiving(self, device: Device, position: Position | None) -> bool:
+        if not position or position.round != self.number or position.failure or position.is_on_trial:
+            return False
+        return not (self.is_done(device) or self.is_called_off(device) or device.upgrade_advice)
+
+    def usual_receive_rate(self, device: Device) -> int:
+        """What it should be getting, or 0: without neighbours, a slow parent looks like a slow downlink."""
+        place = self.last_place(device.id)
+        return self.receive_rates.median if place and place.neighbours else 0
 
     def relieve(self, device: Device, cause: str) -> None:
         """It relays no more in this round."""
-        if device.stalled_in != self.number:
+        if self.number not in device.stalled_in:
             device.note_stalled(self.number)
             self.request_replan(cause)
 
-    def _note_progress(self, device: Device, status: Status, now: float) -> None:
+    def _note_progress(self, device: Device, position: Position | None, now: float) -> None:
         outcome, size = self.outcomes[device.id], self.config.size
         is_done, elapsed = self.is_done(device), now - self._began
-        if status.round == self.number:
-            outcome.verified_bytes = min(size, status.verified_bytes)
-            outcome.wire_bytes = max(outcome.wire_bytes, status.wire_bytes)
+        if device.is_leaving(self.channel):
+            return
+        if position and position.round == self.number:
+            outcome.verified_bytes = min(size, position.verified_bytes)
+            outcome.wire_bytes = max(outcome.wire_bytes, position.wire_bytes)
         if is_done:
             outcome.verified_bytes = size
         last_drawn = outcome.timeline[-1][1] if outcome.timeline else 0
         if is_done and outcome.finished is None:
             outcome.finished = elapsed
             self.delivered += 1
-            device.note_delivery()
+            device.note_delivery(self.channel)
         elif not is_done and outcome.finished is not None and device.id in self._members:
             outcome.finished = None
             self.delivered -= 1
@@ -130,20 +140,17 @@ class Round:
             return
         outcome.timeline = [*outcome.timeline, (elapsed, outcome.verified_bytes)][-2 * TIMELINE_STEPS :]
 
-    def _note_place(self, device: Device, status: Status, now: float) -> None:
-        has_stopped = self.is_done(device) or self.record.cancelled or bool(device.failure)
-        is_receiving = status.round == self.number and not has_stopped
-        device.expect_report(now + OVERDUE_REPORTS * self.report_seconds if is_receiving else math.inf)
-        if not (place := self._tracker.last_place(device.id)):
-            if not self.is_done(device):
+    def _note_place(self, device: Device, position: Position | None, now: float, *, has_just_connected: bool) -> None:
+        if not (place := self.last_place(device.id)):
+            if not self.is_done(device) or device.is_leaving(self.channel):
                 self.resend_place(device.id, f"{device.id} needs a place")
-        elif (status.round, status.revision) < (self.number, place.revision):
-            if status.answers:  # It has just connected, and the broker has not handed it the retained place.
+        elif not position or (position.round, position.revision) < (self.number, place.revision):
+            if has_just_connected:  # The broker has not handed it the retained place.
                 self._tracker.resend_soon(device.id, now, self._patience)
-        elif not is_receiving:
-            self._tracker.expect_nothing(device.id)
-        else:
+        elif self.is_receiving(device, position) or device.is_trying(self.channel):
             self._tracker.expect_status(device.id, now, self._patience)
+        else:
+            self._tracker.expect_nothing(device.id)
 
     # Places
 
@@ -157,15 +164,11 @@ class Round:
     def owes_places(self) -> bool:
         return self._tracker.owes_any
 
+    def last_sent(self, name: str) -> Sent | None:
+        return self._tracker.last_sent(name)
+
     def last_place(self, name: str) -> Place | None:
-        return self._tracker.last_place(name)
-
-    def has_sent(self, name: str, place_payload: bytes) -> bool:
-        return place_payload in self._tracker.last_payload(name)
-
-    def assignments(self) -> Iterator[tuple[str, bytes]]:
-        """What each member's config topic should hold."""
-        return self._tracker.payloads()
+        return sent.place if (sent := self.last_sent(name)) else None
 
     def resend_place(self, name: str, cause: str) -> None:
         self._tracker.owe(name)
@@ -175,11 +178,11 @@ class Round:
         """A member has seen this revision, although our record does not know of it."""
         self.record.revision = max(self.record.revision, revision)
 
-    def on_place_sent(self, name: str, place: Place, payload: bytes, now: float) -> None:
-        self._tracker.on_sent(name, place, payload)
+    def on_place_sent(self, name: str, sent: Sent, now: float) -> None:
+        self._tracker.on_sent(name, sent)
         self._tracker.expect_status(name, now, self._patience)
 
-    def take_overdue(self, now: float) -> list[tuple[str, bytes]]:
+    def take_overdue(self, now: float) -> list[str]:
         return self._tracker.take_overdue(now, lambda name: self._members[name].online)
 
     # Planning
@@ -200,7 +203,8 @@ class Round:
 
     def adopt(self, plan: Plan, now: float) -> None:
         """Starts a new revision. Once nothing travels any more, the record keeps the trees that did the work."""
-        if any(device.is_present(now) and not device.holds(self.config.sha256) for device in self._members.values()):
+        present = (device for device in self._members.values() if device.is_present(self.channel, now))
+        if any(not device.can_serve(self.channel, self.config.sha256) for device in present):
             self.record.plan = plan
         self.record.revision += 1
 

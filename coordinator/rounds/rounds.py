@@ -1,16 +1,18 @@
-"""The rounds that are in memory, and which of them each device belongs to.
+"""The rounds that are in memory, and which of them each device belongs to in each channel.
 
 After a restart, a round that every member has stays in the registry until something asks for it.
 """
 
+import math
 import time
 from collections.abc import Callable, Iterable
 
+from coordinator.fleet import standing
 from coordinator.fleet.device import Device
 from coordinator.fleet.fleet import Fleet
 from coordinator.records import Outcome, RoundRecord
-from coordinator.rounds.round import Round
-from treecast_core.protocol.messages import Status
+from coordinator.rounds.round import OVERDUE_REPORTS, Round
+from treecast_core.protocol.messages import MAX_LISTED_CHANNELS, Position, Status, Traffic
 
 RETIRED_ROUNDS = 16
 RETIRED_OUTCOMES = 20_000
@@ -24,10 +26,16 @@ class Rounds:
     ) -> None:
         self._fleet, self._read_round, self._clock, self._on_replan_wanted = fleet, read_round, clock, on_replan_wanted
         self._loaded: dict[int, Round] = {}
+        self._leavers: dict[tuple[str, str], int] = {}
         for device in fleet.devices.values():
             if device.enrolment.revoked:  # That may have happened while we were not running.
-                device.clear_target()
-        behind = {device.facts.target for device in fleet.devices.values() if not device.has_target} - {0}
+                self.release(device, "")
+        behind = {
+            known.target
+            for device in fleet.devices.values()
+            for channel, known in device.facts.channels.items()
+            if not device.is_settled(channel)
+        }
         for number in sorted(behind):
             self.load(number)
 
@@ -37,9 +45,12 @@ class Rounds:
     def get(self, number: int) -> Round | None:
         return self._loaded.get(number)
 
-    def target_of(self, device: Device) -> Round | None:
-        """Only if it is in memory."""
-        return self._loaded.get(device.facts.target)
+    def target_of(self, device: Device, channel: str) -> Round | None:
+        """Only if it is in memory, as in the next."""
+        return self._loaded.get(device.target(channel))
+
+    def targets_of(self, device: Device) -> list[Round]:
+        return [live for number in device.targets if (live := self._loaded.get(number))]
 
     def load(self, number: int) -> Round:
         """Raises TreecastError if there is no such round."""
@@ -51,52 +62,114 @@ class Rounds:
         age = max(0, time.time() - record.config.created_ms / 1000, *moments, *(each.at for each in record.revisions))
         live = self._loaded[number] = Round(record, hashes, outcomes, self._clock() - age, self._on_replan_wanted)
         for name in outcomes:
-            if (device := self._fleet.devices.get(name)) and device.facts.target == number:
-                live.add_member(device, needs_place=not live.is_done(device))
+            if (device := self._fleet.devices.get(name)) and device.target(live.channel) == number:
+                live.add_member(device, needs_place=not live.is_done(device) or device.is_leaving(live.channel))
         return live
 
     def start(self, record: RoundRecord, hashes: bytes, recipients: Iterable[Device]) -> Round:
-        devices = {device.id: device for device in recipients}
-        live = Round(record, hashes, {name: Outcome() for name in devices}, self._clock(), self._on_replan_wanted)
+        live = Round(record, hashes, {}, self._clock(), self._on_replan_wanted)
         self._loaded[live.number] = live
         self._fleet.use_round_number(live.number)
-        for name, device in devices.items():
-            has_missed = False
-            if before := self.target_of(device):
-                has_missed = not before.record.cancelled and before.outcomes[name].finished is None
-                before.remove_member(name, "relays moved on to a newer round")
-            device.set_target(live.number, live.config.sha256, missed_last=has_missed)
-            live.add_member(device, needs_place=True)
+        for device in recipients:
+            self._assign(device, live)
         return live
+
+    def _assign(self, device: Device, live: Round) -> None:
+        has_missed = False
+        if before := self.target_of(device, live.channel):
+            has_missed = not before.is_called_off(device) and before.outcomes[device.id].finished is None
+            before.remove_member(device.id, "relays moved on to a newer round")
+        device.set_target(live.channel, live.number, live.config.sha256, missed_last=has_missed)
+        live.add_member(device, needs_place=True)
+
+    def apply_standing(self, device: Device) -> None:
+        for due in standing.due_to(device, self._fleet.record.standing):
+            if device.has_room_for(due.channel):
+                self._assign(device, live := self.load(due.round))
+                live.request_replan(f"{device.id} now matches the selection")
+
+    def remove_channel(self, channel: str) -> set[Round]:
+        """Each device stays in its round until it has confirmed. Returns those rounds."""
+        leaving = [device for device in self._fleet.devices.values() if channel in device.channels]
+        ending = {self.load(device.target(channel)) for device in leaving}
+        for live in ending:
+            if any(live.waiting()):
+                live.cancel()
+        for device in leaving:
+            device.start_leaving(channel)
+            self._renew_in(device, channel, "the channel was removed")
+            if len(device.facts.channels) > MAX_LISTED_CHANNELS:  # One that never returns must not pile them up.
+                oldest = min(filter(device.is_leaving, device.facts.channels), key=device.target)
+                self._release_from(device, oldest, "it has been away for too long")
+        return ending
 
     def release(self, device: Device, cause: str) -> None:
         """The device has no target any more."""
-        if live := self.target_of(device):
+        for channel in list(device.facts.channels):
+            self._release_from(device, channel, cause)
+
+    def _release_from(self, device: Device, channel: str, cause: str) -> None:
+        if live := self.target_of(device, channel):
             live.remove_member(device.id, cause)
-        device.clear_target()
+        device.clear_target(channel)
 
     def renew(self, device: Device, cause: str) -> None:
-        """The device needs a new place in its target, if it has one."""
-        if device.facts.target:
-            live = self.load(device.facts.target)
-            live.add_member(device, needs_place=True)
-            live.request_replan(cause)
+        """The device needs a new place in each of its targets."""
+        for channel in device.facts.channels:
+            self._renew_in(device, channel, cause)
+
+    def ensure_place(self, device: Device, channel: str) -> None:
+        """After a restart, no place is sent for a delivered round until one of its devices turns out to lack one."""
+        live = self.target_of(device, channel)
+        if device.target(channel) and not (live and live.last_place(device.id)):
+            self._renew_in(device, channel, f"{device.id} needs a place")
+
+    def _renew_in(self, device: Device, channel: str, cause: str) -> None:
+        live = self.load(device.target(channel))
+        live.add_member(device, needs_place=True)
+        live.request_replan(cause)
 
     def replan_for(self, device: Device, cause: str) -> None:
-        if live := self.target_of(device):
+        for live in self.targets_of(device):
             live.request_replan(cause)
 
     def hear(self, device: Device, status: Status) -> bool:
         """Returns whether the status shows a delivery."""
-        if device.facts.target and not device.has_target:
-            self.load(device.facts.target)
-        has_delivered = False
-        for number in {device.facts.target, *(held.round for held in status.held)}:
+        positions, now = {position.channel: position for position in status.positions}, self._clock()
+        channels = [channel for channel in device.facts.channels if channel in positions or not status.is_partial]
+        for channel in channels:
+            if not device.is_settled(channel):
+                self.load(device.target(channel))
+        has_delivered, receiving = False, []
+        for number in {*map(device.target, channels), *(held.round for held in status.held)}:
             if live := self._loaded.get(number):
-                before = live.delivered
-                live.hear(device, status, self._clock())
+                before, position = live.delivered, positions.get(live.channel)
+                live.hear(device, status, position, now)
                 has_delivered |= live.delivered > before
+                if device.id in live.members and live.is_receiving(device, position):
+                    receiving.append(live)
+        device.expect_report(now + OVERDUE_REPORTS * min((live.report_seconds for live in receiving), default=math.inf))
+        if status.traffic and receiving:
+            _note_traffic(device, status.traffic, receiving)
+        for position in positions.values():
+            if self._confirms_removal(device, position):
+                self._leavers[device.id, position.channel] = device.target(position.channel)
         return has_delivered
+
+    def release_leavers(self) -> None:
+        """Those that have confirmed a channel's removal. That waits for this call, as a plan may be in the making."""
+        leavers, self._leavers = self._leavers, {}
+        for (name, channel), number in leavers.items():
+            if (device := self._fleet.devices.get(name)) and device.target(channel) == number:
+                self._release_from(device, channel, "the channel was removed")
+
+    def _confirms_removal(self, device: Device, position: Position) -> bool:
+        if not (device.is_leaving(position.channel) and (live := self.target_of(device, position.channel))):
+            return False
+        place = live.last_place(device.id)
+        return (
+            place is not None and place.ends_channel and (device.has_confirmed(place) or position.round > live.number)
+        )
 
     def unload_retired(self) -> None:
         """Of the rounds that are nobody's target, the last few stay for those who still wait on them."""
@@ -104,3 +177,15 @@ class Rounds:
         kept = max(1, min(RETIRED_ROUNDS, RETIRED_OUTCOMES // max(1, len(self._fleet.devices))))
         for number in retired[:-kept]:
             del self._loaded[number]
+
+
+def _note_traffic(device: Device, traffic: Traffic, receiving: list[Round]) -> None:
+    """A device has one uplink and one downlink, however many rounds it is in."""
+    for live in receiving:
+        live.receive_rates.note(device.id, traffic.receive_rate // len(receiving))
+    has_slow_downlink = device.note_traffic(traffic, min(live.usual_receive_rate(device) for live in receiving))
+    for live in receiving:
+        if has_slow_downlink:
+            live.request_replan(f"the downlink of {device.id} is slow")
+        if traffic.is_choked:
+            live.relieve(device, f"the uplink of {device.id} is choked")

@@ -67,9 +67,11 @@ async def serve(folder: Path, *, run_broker: bool) -> None:
                 case control.Watch():
                     return await service.watch(request)
                 case control.Cancel():
-                    return await service.cancel(request.round)
+                    return await service.cancel(request.round, request.channel)
+                case control.RemoveChannel():
+                    return await service.remove_channel(request.channel)
                 case control.Describe():
-                    return service.describe()
+                    return service.describe(request.channel)
                 case control.Flush():
                     await service.save()
                 case control.Reload():

@@ -8,6 +8,7 @@ from prometheus_client import CollectorRegistry, Metric, ProcessCollector, start
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
+from coordinator.control import ChannelView
 from coordinator.service.service import Statistics
 from coordinator.settings import SETTINGS_FILE, CoordinatorSettings
 from treecast_core.protocol.messages import Kind
@@ -31,8 +32,8 @@ class _ServiceCollector(Collector):
             "devices_enrolled": ("Devices that are enrolled and not revoked.", len(devices)),
             "devices_online": ("Devices that are connected.", sum(device.online for device in devices)),
             "devices_missing_rounds": (
-                "Devices that missed their last round.",
-                sum(d.facts.missed > 0 for d in devices),
+                "Devices that missed their last round in a channel.",
+                sum(any(known.missed for known in device.facts.channels.values()) for device in devices),
             ),
             "round": ("The latest round's number.", number),
             "round_recipients": ("Devices that the latest round names.", len(outcomes)),
@@ -43,7 +44,20 @@ class _ServiceCollector(Collector):
         for kind in Kind:
             errors.add_metric([kind], found.error_counts.get(kind, 0))
         sent = CounterMetricFamily("treecast_sent_bytes", "Bytes sent by the root.", found.sent_bytes)
-        return [errors, sent, *(GaugeMetricFamily(f"treecast_{name}", *gauge) for name, gauge in gauges.items())]
+        totals = [GaugeMetricFamily(f"treecast_{name}", *gauge) for name, gauge in gauges.items()]
+        return [errors, sent, *totals, *_by_channel(found.channels)]
+
+
+def _by_channel(channels: dict[str, ChannelView]) -> Iterable[Metric]:
+    for field, meaning in (
+        ("round", "The channel's latest round."),
+        ("devices", "Devices that have a target in the channel."),
+        ("behind", "Devices that do not hold their target in the channel."),
+    ):
+        family = GaugeMetricFamily(f"treecast_channel_{field}", meaning, labels=["channel"])
+        for name, view in channels.items():
+            family.add_metric([name], getattr(view, field))
+        yield family
 
 
 def start(take_statistics: Callable[[], Statistics], settings: CoordinatorSettings, folder: Path) -> None:

@@ -2,11 +2,12 @@
 
 import os
 
+from coordinator.fleet.device import Device
 from coordinator.fleet.fleet import Fleet
 from coordinator.rounds.rounds import Rounds
 from coordinator.service.keyring import Keyring
 from coordinator.settings import CoordinatorSettings
-from treecast_core.protocol.messages import PROTOCOL, Bulletin
+from treecast_core.protocol.messages import PROTOCOL, Assignments, Bulletin, encode, fitting
 from treecast_core.protocol.mqtt import Broker
 from treecast_core.protocol.names import Topics
 from treecast_core.protocol.trust import key_digest
@@ -31,12 +32,8 @@ class Announcer:
         """The broker may have lost everything, and what it retained may be stale. So we say it all again."""
         self.epoch = os.urandom(8)
         self.send_key()
-        for live in self._rounds.loaded():
-            for name, payload in live.assignments():
-                self.send_config(name, payload)
-        for name, device in self._fleet.devices.items():
-            if device.enrolment.revoked:
-                self.clear(name)
+        for device in self._fleet.devices.values():
+            self.clear(device.id) if device.enrolment.revoked else self.send_config(device)
 
     def send_key(self) -> None:
         oldest_target = min(self._fleet.targets(), default=self._fleet.record.last_round + 1)
@@ -46,16 +43,21 @@ class Announcer:
         self.key_digest = key_digest(payload)
         self._broker.publish(self._topics.key, payload, retain=True)
 
-    def send_config(self, name: str, payload: bytes) -> None:
-        self._broker.publish(self._topics.config(name), payload, retain=True)
+    def send_config(self, device: Device) -> None:
+        """One retained message replaces another, so each holds all the places that the device may still lack."""
+        sent = [each for live in self._rounds.targets_of(device) if (each := live.last_sent(device.id))]
+        sent.sort(key=lambda each: -each.place.round)
+        if due := [each for each in sent if not device.has_confirmed(each.place)] or sent[:1]:
+            payload = encode(Assignments(tuple(fitting(each.assignment for each in due))))
+            self._broker.publish(self._topics.config(device.id), payload, retain=True)
 
     def resend_overdue(self) -> None:
         """Repeats the config of each device from which a status is overdue: one of the two may have been dropped."""
         if self._broker.connected and not self._broker.backlog:
-            for live in self._rounds.loaded():
-                for name, payload in live.take_overdue(now()):
-                    self.send_config(name, payload)
+            overdue = (live.members[name] for live in self._rounds.loaded() for name in live.take_overdue(now()))
+            for device in dict.fromkeys(overdue):
+                self.send_config(device)
 
     def clear(self, name: str) -> None:
         self._broker.publish(self._topics.status(name), b"", retain=True)
-        self.send_config(name, b"")
+        self._broker.publish(self._topics.config(name), b"", retain=True)

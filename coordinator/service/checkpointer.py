@@ -42,7 +42,7 @@ class Checkpointer:
     async def save(self) -> None:
         """If it raises TreecastError, the changes wait for the next try."""
         async with self._lock:
-            heard = {live: live.statuses_heard for live in self._rounds.loaded()}
+            heard = {live: live.outcome_changes for live in self._rounds.loaded()}
             changes, hashes = self._compare()
             if changes:
                 await self._disk.run(self._registry.commit, changes)
@@ -67,7 +67,7 @@ class Checkpointer:
         records = {live: live.record for live in self._rounds.loaded()}
         changes.rounds = [(live.number, data, live.hashes) for live, data in changed("rounds", records)]
         for live in records:
-            if self._heard.get(live) == live.statuses_heard:
+            if self._heard.get(live) == live.outcome_changes:
                 hashes[live] = self._saved[live]
             else:
                 changes.outcomes += [(live.number, name, data) for name, data in changed(live, live.outcomes)]

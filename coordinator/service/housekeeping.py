@@ -25,8 +25,8 @@ class Housekeeping:
     async def prune_snapshots(self, *, room_for: int | None = None) -> bool:
         """Returns whether it deleted any. With `room_for`, a file of that size has just failed to fit."""
         unfinished = retention.unfinished(self._rounds.loaded())
-        needed = {live.config.sha256 for live in unfinished}
-        spare = retention.spare_bases(unfinished, self._fleet.enrolled(), self._snapshots)
+        needed = {live.config.sha256 for live in unfinished} | {each.sha256 for each in self._fleet.record.standing}
+        spare = retention.spare_bases(unfinished, self._fleet.enrolled(), self._snapshots.available() - needed)
         if await self._disk.run(self._snapshots.keep_only, {*needed, *spare}):
             return True
         if room_for is None:
@@ -45,7 +45,8 @@ class Housekeeping:
         unfinished = [
             live for live in retention.unfinished(self._rounds.loaded()) if live.config.sha256 in self._snapshots
         ]
-        if not unfinished:
+        standing = [f"  round {each.round}: it is standing in {each.channel}" for each in self._fleet.record.standing]
+        if not (unfinished or standing):
             return "Make room there, then publish again."
         largest = sorted(unfinished, key=lambda live: -live.config.size)[:MAX_LISTED]
         lines = []
@@ -55,7 +56,7 @@ class Housekeeping:
         if len(unfinished) > MAX_LISTED:
             lines.append(f"  and {len(unfinished) - MAX_LISTED} more rounds")
         advice = "Make room there, or give one up with `treecast cancel --round N`. Then publish again."
-        return "\n".join(["These rounds hold space until their devices have them:", *lines, advice])
+        return "\n".join(["These rounds hold space:", *lines, *standing[:MAX_LISTED], advice])
 
 
 def _some_of(names: list[str]) -> str:

@@ -62,9 +62,10 @@ class Inbox:
         if not self._presence.on_status(device, status):
             return
         if device.is_cloned(now()) and not was_cloned:
-            self._record_error(
-                device.id, ErrorReport(0, facts.target, Kind.CLONED, detail=problem_of(device, now()) or "")
+            report = ErrorReport(
+                0, max(device.targets, default=0), Kind.CLONED, detail=problem_of(device, (), now()) or ""
             )
+            self._record_error(device.id, report)
         if is_new or facts.reachable is None:
             self._reachability.check(device)
         if self._rounds.hear(device, status):
@@ -73,25 +74,25 @@ class Inbox:
             self._look_for_silent_parents(device, status.traffic.silent_parents)
 
     def _look_for_silent_parents(self, device: Device, suspects: tuple[str, ...]) -> None:
-        if not (live := self._rounds.target_of(device)):
-            return
         for name in suspects:
-            if (sender := live.members.get(name)) and sender.suspect_silence(device.id, now()):
-                live.request_replan(f"{sender.id} fell silent")
+            shared = [live for live in self._rounds.targets_of(device) if name in live.members and live.is_active]
+            if shared and (sender := shared[0].members[name]).suspect_silence(device.id, now()):
+                self._rounds.replan_for(sender, f"{name} fell silent")
                 # The repair comes before the child would report it.
                 self._record_error(
-                    device.id, ErrorReport(0, live.number, Kind.PARENT_LOST, None, sender.id, "it is silent")
+                    device.id, ErrorReport(0, shared[0].number, Kind.PARENT_LOST, None, name, "it is silent")
                 )
 
     def _on_error(self, device: Device, report: ErrorReport) -> None:
         self._record_error(device.id, report)
-        live = self._rounds.target_of(device)
+        live = self._rounds.get(report.round)
         if report.kind is Kind.BAD_KEY:
             self._presence.on_key_refused(device)
         elif report.kind in (Kind.OLD_ROUND, Kind.BAD_CONFIG):  # The broker may retain a config that is not ours.
-            self._recovery.ensure_place(device)
-        elif report.kind in BLAMING and live and report.round == live.number and not live.is_done(device):
+            for channel in device.facts.channels:
+                self._rounds.ensure_place(device, channel)
+        elif report.kind in BLAMING and live and device.id in live.members and not live.is_done(device):
             accused = live.members.get(report.sender or "")
             if accused and accused is not device:
-                accused.note_accusation(device.id, Accusation(report.kind, live.number, now()))
+                accused.note_accusation(Accusation(device.id, live.channel, report.kind, live.number, now()))
                 live.request_replan(f"{device.id} reported {report.kind} of {accused.id}")

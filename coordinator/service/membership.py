@@ -70,20 +70,23 @@ class Membership:
             return self._registry.enrolments(), self._registry.revocations(), Signer.load(self._folder)
 
     def _enrol(self, name: str, enrolment: Enrolment) -> None:
-        if not (device := self._fleet.enrol(name, enrolment)):
-            return
-        if enrolment.revoked:
+        has_changed, device = self._fleet.enrol(name, enrolment), self._fleet.devices[name]
+        if has_changed and enrolment.revoked:
             self._rounds.release(device, f"{name} was revoked")
             self._announcer.clear(name)
-        else:
+        elif has_changed:
             self._rounds.renew(device, f"the enrolment of {name} changed")
+        if not enrolment.revoked:
+            self._rounds.apply_standing(device)
 
     async def on_joined(self, name: str) -> None:
         self._taken_ids.pop(name, None)
         if name in self._fleet.devices:  # It may have been forgotten a moment ago.
             await self.reload()
         elif enrolment := await self._disk.run(self._registry.enrolment, name):
-            self._enrol(name, enrolment)
+            async with self._steering.lock:
+                if name not in self._fleet.devices:  # A reload may have read a later enrolment meanwhile.
+                    self._enrol(name, enrolment)
 
     def on_id_taken(self, name: str) -> None:
         self._taken_ids[name] = now()

@@ -68,7 +68,10 @@ class Presence:
         if status.protocol == PROTOCOL and status.key_digest != self._announcer.key_digest:
             self._repeat_key_for(device)
         if device.hear(status, now(), time.time()):
-            self._on_changed(device, f"{device.id} {'failed' if device.failure else 'is back or has changed'}")
+            self._on_changed(
+                device,
+                f"{device.id} {'failed' if any(map(device.failure, device.channels)) else 'is back or has changed'}",
+            )
         return True
 
     def on_other_format(self, device: Device) -> None:

@@ -31,33 +31,37 @@ class Recovery:
 
     def on_status(self, device: Device, status: Status) -> None:
         """A config with our own signature is the only way that a device can move our counters."""
-        live = self._rounds.target_of(device)
-        if not status.answers or (live and status.proof and live.has_sent(device.id, status.proof.place.payload)):
+        if status.answers:
+            proofs = {position.channel: position.proof for position in status.positions}
+            for channel in sorted({*proofs, *device.facts.channels}):
+                self._compare(device, channel, proofs.get(channel))
+
+    def _compare(self, device: Device, channel: str, proof: Assignment | None) -> None:
+        live = self._rounds.target_of(device, channel)
+        sent = live.last_sent(device.id) if live else None
+        if sent and proof and proof.place.payload == sent.assignment.place.payload:
             return
-        theirs = self._open(status.proof, device)
+        theirs = self._open(proof, device, channel)
         if theirs and theirs.config.round > self._fleet.record.last_round:
             log.warning("%s holds round %d, which we had lost track of", device.id, theirs.config.round)
             self._fleet.use_round_number(theirs.config.round)
-        if not theirs or theirs.config.round < device.facts.target:
-            self.ensure_place(device)
+        if theirs and (other := self._rounds.get(theirs.config.round)) and other.channel != channel:
+            self._to_reissue.put_nowait(other)  # A device's relay tells rounds apart by their number alone.
+        if not theirs or theirs.config.round < device.target(channel):
+            self._rounds.ensure_place(device, channel)
         elif live and theirs.config != live.config:
             # A target that came back with the backup is older than theirs, and must not roll them back.
             if live.number > self._restored_round or live.config.created_ms > theirs.config.created_ms:
                 self._to_reissue.put_nowait(live)
-        elif live and theirs.place.revision >= (sent.revision if (sent := live.last_place(device.id)) else 0):
+        elif live and theirs.place.revision >= (sent.place.revision if sent else 0):
             live.skip_revisions(theirs.place.revision)
             if sent:
                 live.resend_place(device.id, f"{device.id} had a later place")
 
-    def ensure_place(self, device: Device) -> None:
-        """After a restart, no place is sent for a delivered round until one of its devices turns out to lack one."""
-        live = self._rounds.target_of(device)
-        if not (live and live.last_place(device.id)):
-            self._rounds.renew(device, f"{device.id} needs a place")
-
-    def _open(self, proof: Assignment | None, device: Device) -> Target | None:
+    def _open(self, proof: Assignment | None, device: Device, channel: str) -> Target | None:
         try:
             theirs = open_assignment(self._keyring.signer.public_key, proof) if proof else None
         except Untrusted:
             return None
-        return theirs if theirs and theirs.place.certificate == device.certificate else None
+        is_its_own = theirs and (theirs.place.certificate, theirs.config.channel) == (device.certificate, channel)
+        return theirs if is_its_own else None

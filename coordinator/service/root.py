@@ -6,8 +6,8 @@ from collections.abc import Callable
 
 from coordinator.rounds.rounds import Rounds
 from coordinator.rounds.snapshots import Snapshots
-from treecast_core.errors import reason
-from treecast_core.protocol.messages import ErrorReport, Kind
+from treecast_core.errors import is_shortage, reason
+from treecast_core.protocol.messages import ErrorReport, Kind, Place
 from treecast_core.protocol.trust import Trust
 from treecast_core.relay import node
 from treecast_core.relay.content.chunk_file import ChunkFile, Unavailable
@@ -16,7 +16,6 @@ from treecast_core.relay.node import LinkOpened, Relay
 from treecast_core.relay.sending.upload import Offer
 from treecast_core.relay.wire.link import Link, Transport
 from treecast_core.system.disk import Disk
-from treecast_core.system.hashing import is_damaged
 
 log = logging.getLogger(__name__)
 
@@ -55,16 +54,26 @@ class Root:
             while True:
                 sha256 = await self._to_check.get()
                 try:
-                    if await asyncio.to_thread(is_damaged, self._snapshots.path(sha256), sha256):
+                    if await asyncio.to_thread(self._snapshots.has_rotted, sha256):
                         self._on_damaged(sha256, 0, Kind.BAD_BASE, "it has changed")
                 except OSError:
                     self._suspected.discard(sha256)  # The next complaint tries again.
 
-    def _find_offer(self, round_number: int) -> Offer | Unavailable:
-        live = self._rounds.get(round_number)
+    def _find_offer(self, place: Place) -> Offer | Unavailable:
+        live = self._rounds.get(place.round)
         if not (live and live.members) or live.record.cancelled or live.config.sha256 not in self._snapshots:
             return Unavailable.GONE
-        file = ChunkFile(live.config, self._snapshots.path(live.config.sha256), self._disk)
+        config = live.config
+        file = ChunkFile(config, self._snapshots.path(config.sha256), self._disk, is_packed=True)
+        try:
+            if config.manifest_sha256:
+                file.manifest = self._snapshots.open(config.sha256).manifest
+                if not file.manifest or file.manifest.sha256 != config.manifest_sha256:
+                    raise OSError("its manifest has changed")
+        except OSError as error:
+            if not is_shortage(error):
+                self._on_damaged(config.sha256, live.number, Kind.STORED_CHUNK, reason(error))
+            return Unavailable.GONE
         file.hashes, file.have = live.hashes, file.everything
         return Offer(file, live.config_sha256, is_root=True)
 

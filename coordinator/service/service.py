@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from coordinator.admin.signer import Signer
-from coordinator.control import FleetView, Publish, RoundProgress, Started, Watch
+from coordinator.control import ChannelView, FleetView, Publish, RoundProgress, Started, Watch
 from coordinator.fleet.fleet import Fleet
 from coordinator.fleet.views import diagnose, fleet_view
 from coordinator.registry import Registry
@@ -64,6 +64,7 @@ class Storage:
 class Statistics:
     fleet: Fleet
     latest: Round | None
+    channels: dict[str, ChannelView]
     error_counts: dict[str, int]
     sent_bytes: int
     is_connected: bool
@@ -135,7 +136,9 @@ class Service:
                 if live.config.sha256 not in self._snapshots and live.is_active and not self._why_stuck(live):
                     live.request_replan("the coordinator has no copy of the file")
             try:
+                await self._publisher.remove_expired_channels()
                 async with self._steering.lock:
+                    self._rounds.release_leavers()
                     await self._housekeeping.prune_snapshots()
                 await self.save()
             except (TreecastError, OSError) as error:
@@ -145,7 +148,7 @@ class Service:
         while True:
             await self._root.relay.until_busy()
             await asyncio.sleep(SAMPLE_SECONDS)
-            fleet_rate = max((live.receive_rates.total for live in self._rounds.loaded() if live.is_active), default=0)
+            fleet_rate = sum(live.receive_rates.total for live in self._rounds.loaded() if live.is_active)
             if self._fleet.note_root_traffic(self._root.relay.take_traffic(), fleet_rate):
                 for live in self._rounds.loaded():
                     live.request_replan("the coordinator's uplink was measured")
@@ -193,8 +196,15 @@ class Service:
                 self._reachability.check_if_stale(device)
         return started
 
-    async def cancel(self, number: int | None) -> int:
-        return await self._publisher.cancel(number)
+    async def cancel(self, number: int | None, channel: str | None = None) -> int:
+        number = await self._publisher.cancel(number, channel)
+        await self.save()  # A standing round may have had no device to tell.
+        return number
+
+    async def remove_channel(self, channel: str) -> int:
+        count = await self._publisher.remove_channel(channel)
+        await self.save()
+        return count
 
     async def watch(self, request: Watch) -> RoundProgress:
         live = self._latest_of(request.round)
@@ -213,16 +223,16 @@ class Service:
     def _why_stuck(self, live: Round) -> str:
         return why_stuck(live, self._snapshots.problem(live.config.sha256), now())
 
-    def describe(self) -> FleetView:
+    def describe(self, channel: str | None = None) -> FleetView:
         problem, loaded = self._broker.problem, self._rounds.loaded()
         notes = [f"The coordinator has a problem: {problem}."] if problem else []
         cancelled = {live.number for live in loaded if live.record.cancelled}
         stuck = {live.number: why for live in loaded if (why := self._why_stuck(live))}
-        return fleet_view(self._fleet, now(), [*notes, *self.membership.notes()], cancelled, stuck)
+        return fleet_view(self._fleet, now(), [*notes, *self.membership.notes()], cancelled, stuck, channel)
 
     def statistics(self) -> Statistics:
         latest = None
         with suppress(TreecastError):  # There may be no round yet, or it was lost with a restored backup.
             latest = self._rounds.load(self._fleet.record.last_round)
         errors, sent = dict(self._checkpointer.error_counts), self._root.relay.upload.sent_bytes
-        return Statistics(self._fleet, latest, errors, sent, self._broker.connected)
+        return Statistics(self._fleet, latest, self.describe().channels, errors, sent, self._broker.connected)

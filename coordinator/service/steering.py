@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -13,6 +14,7 @@ from coordinator.rounds.places import Placer, RootFacts, must_send
 from coordinator.rounds.round import Round
 from coordinator.rounds.rounds import Rounds
 from coordinator.rounds.snapshots import Snapshots
+from coordinator.rounds.tracker import Sent
 from coordinator.service.announcer import Announcer
 from coordinator.service.checkpointer import Checkpointer
 from coordinator.service.keyring import Keyring
@@ -75,7 +77,8 @@ class Steering:
         revisions = []
         for live, cause in causes.items():
             if live.owes_places or live.is_active:
-                network = build_network(self._fleet, live.members.values(), live.number, live.config.sha256, now())
+                members, sha256 = live.members.values(), live.config.sha256
+                network = build_network(self._fleet, members, live.channel, live.number, sha256, now())
                 job = live.remaining_job([node.id for node in network.nodes if not node.holds])
                 plan = await asyncio.to_thread(planner.replan, network, job, live.record.plan)
                 revisions.append(self._revise(live, network, plan, cause))
@@ -92,7 +95,9 @@ class Steering:
         placer, changed = Placer(live, network, plan, root), {}
         for name, device in live.members.items():
             place = placer.place(device)
-            if not device.upgrade_advice and must_send(live.last_place(name), place, holds=device.holds(sha256)):
+            if not device.upgrade_advice and must_send(
+                live.last_place(name), place, holds=device.can_serve(live.channel, sha256)
+            ):
                 changed[name] = place
         if changed or is_first:
             live.note_revision(cause, len(changed), placer.report_seconds, now())
@@ -118,15 +123,18 @@ class Steering:
         self._root.review()
         for revision in revisions:
             self._root.link_children(revision.first_hop)
-            await self._send(revision.round, revision.places)
+        await self._send(revisions)
 
-    async def _send(self, live: Round, places: dict[str, Place]) -> None:
-        """Those nearest the root go first, since everyone else waits for them."""
-        order = sorted(places, key=lambda name: min(route.depth for route in places[name].routes))
-        for count, name in enumerate(order, 1):
-            ticket = self._keyring.signer.sign(Label.PLACE, encode(places[name]))
-            payload = encode(Assignment(live.record.signed, ticket))
-            live.on_place_sent(name, places[name], payload, now())
-            self._announcer.send_config(name, payload)
+    async def _send(self, revisions: list[_Revision]) -> None:
+        """Those nearest the root go first, since everyone else waits for them. Each device gets one message."""
+        due = [(name, each.round, place) for each in revisions for name, place in each.places.items()]
+        left = Counter(name for name, _, _ in due)
+        due.sort(key=lambda each: min(route.depth for route in each[2].routes))
+        for count, (name, live, place) in enumerate(due, 1):
+            ticket = self._keyring.signer.sign(Label.PLACE, encode(place))
+            live.on_place_sent(name, Sent(place, Assignment(live.record.signed, ticket)), now())
+            left[name] -= 1
+            if not left[name]:
+                self._announcer.send_config(live.members[name])
             if count % PLACES_PER_TURN == 0:
                 await asyncio.sleep(0)

@@ -10,14 +10,17 @@ from cryptography import x509
 from edge_agent import settings
 from edge_agent.check.finding import Finding
 from edge_agent.check.network import examine_network
-from edge_agent.storage.layout import SEALS_FOLDER, model_folders
+from edge_agent.storage.incoming import Incoming
+from edge_agent.storage.layout import SEALS_FOLDER, model_folders, stored_channels
 from edge_agent.storage.models import Models
+from edge_agent.storage.scrubber import has_rotted
 from edge_agent.storage.state import StateFile
-from edge_agent.storage.store import Store
-from treecast_core.errors import TreecastError, Untrusted, UsageError, printable, reason
+from edge_agent.storage.store import free_bytes
+from treecast_core.errors import TreecastError, UsageError, printable, reason
+from treecast_core.protocol.messages import Kind
+from treecast_core.protocol.names import DEFAULT_CHANNEL
 from treecast_core.system.bundle import device_credentials
 from treecast_core.system.files import AGENT, sole_owner
-from treecast_core.system.hashing import is_damaged
 from treecast_core.system.sockets import listen
 
 
@@ -29,12 +32,19 @@ def examine(folder: Path) -> Iterator[Finding]:
     advice = "" if named == chosen.id else f", not {chosen.id}. Put that id back in agent.yaml, or enrol again"
     yield Finding("certificate", named == chosen.id, f"it names {named}{advice}")
     state_file = StateFile(folder, chosen, credentials.fingerprint())
-    if words := chosen.command():
-        yield _on_model(words[0], state_file.state.command_trouble)
+    channels = sorted({*state_file.channels, *stored_channels(folder, SEALS_FOLDER), *stored_channels(folder)})
+    newest = {name: model.round if (model := Models(folder, name).latest()) else 0 for name in channels}
+    if words := chosen.command("on_model"):
+        troubles = [state.command_trouble for state in state_file.channels.values()]
+        yield _hook("on_model", words[0], troubles, "has not failed, and keeps up")
+    if words := chosen.command("accept_model"):
+        awaited = {mark.round for name, mark in state_file.trust.marks.items() if newest.get(name) != mark.round}
+        refused = (error for error in state_file.state.outbox if error.kind is Kind.REJECTED and error.round in awaited)
+        troubles = [f"in round {error.round}, {error.detail}" for error in refused]
+        yield _hook("accept_model", words[0], troubles, "has refused no target")
     yield _agent(folder, chosen.relay_port)
-    latest_round = latest.round if (latest := Models(folder).latest()) else 0
-    yield _disk(folder, state_file, latest_round)
-    yield _models(folder, latest_round)
+    yield _disk(folder, state_file, newest)
+    yield _models(folder, newest)
     if advice := state_file.state.upgrade_advice:
         yield Finding("version", False, advice)
         return
@@ -43,21 +53,27 @@ def examine(folder: Path) -> Iterator[Finding]:
     )
 
 
-def _on_model(program: str, trouble: str) -> Finding:
+def _hook(hook: settings.Hook, program: str, troubles: list[str], if_well: str) -> Finding:
     if not shutil.which(program):
-        return Finding("on_model", False, f"{program} is not a program that can be run. Give its full path")
-    return Finding("on_model", not trouble, printable(trouble) or f"{program} has not failed, and keeps up")
+        return Finding(hook, False, f"{program} is not a program that can be run. Give its full path")
+    trouble = next(filter(None, troubles), "")
+    return Finding(hook, not trouble, printable(trouble) or f"{program} {if_well}")
 
 
-def _models(folder: Path, latest_round: int) -> Finding:
+def _models(folder: Path, newest: dict[str, int]) -> Finding:
     """Hashes each model whole, since that is the only way to see rot."""
-    for sealed in model_folders(folder, SEALS_FOLDER):
+    for sealed in (each for channel in newest for each in model_folders(folder, channel, SEALS_FOLDER)):
         seal = sealed.read_seal()
-        is_expected = seal and (sealed.round >= latest_round or (sealed.path / seal.name).exists())
-        if seal and is_expected and is_damaged(sealed.path / seal.name, sealed.sha256):
+        is_expected = seal and (sealed.round >= newest[sealed.channel] or (sealed.path / seal.name).exists())
+        if seal and is_expected and has_rotted(sealed.path / seal.name, sealed.sha256):
             advice = "The agent fetches its target again. If this recurs, check the disk"
             return Finding("models", False, f"round {sealed.round} is damaged or was deleted. {advice}")
-    return Finding("models", True, f"round {latest_round} is stored" if latest_round else "none yet")
+    stored = [
+        f"round {number} is stored" + ("" if channel == DEFAULT_CHANNEL else f" in {channel}")
+        for channel, number in newest.items()
+        if number
+    ]
+    return Finding("models", True, "; ".join(stored) or "none yet")
 
 
 def _agent(folder: Path, port: int | None) -> Finding:
@@ -70,21 +86,20 @@ def _agent(folder: Path, port: int | None) -> Finding:
         return Finding("agent", True, "it is running")
 
 
-def _disk(folder: Path, state_file: StateFile, latest_round: int) -> Finding:
+def _disk(folder: Path, state_file: StateFile, newest: dict[str, int]) -> Finding:
     try:
         with tempfile.TemporaryFile(dir=folder, buffering=0) as file:
             file.write(bytes(4096))
     except OSError as error:
         return Finding("disk", False, f"cannot write in {folder}: {reason(error)}. Free some space, or remount it")
-    store = Store(folder)
-    free = store.free_bytes()
+    free = free_bytes(folder)
     text = f"{free / 1e6:,.0f} MB free"
-    try:
-        target = state_file.trust.accept_assignment(state_file.state.assignment)
-    except Untrusted:
-        return Finding("disk", True, text)
-    config = target.config
-    needs_no_room = target.place.cancelled or latest_round == config.round
-    if needs_no_room or free >= config.size or store.partial(config.sha256).exists():
-        return Finding("disk", True, text)
-    return Finding("disk", False, f"{text}; round {config.round} needs {config.size / 1e6:,.0f} MB. Free some space")
+    for target in filter(None, map(state_file.stored_target, state_file.channels)):
+        config, incoming = target.config, Incoming(folder, target.config.channel)
+        has_room = (
+            free >= config.size or incoming.part(config.sha256).exists() or incoming.trial(config.sha256).exists()
+        )
+        if not (has_room or target.place.cancelled or newest[config.channel] == config.round):
+            need = f"round {config.round} needs {config.size / 1e6:,.0f} MB"
+            return Finding("disk", False, f"{text}; {need}. Free some space")
+    return Finding("disk", True, text)

@@ -1,12 +1,11 @@
 """Runs the user's `on_model` command for each new model."""
 
 import asyncio
-import re
 from collections.abc import Callable
 from contextlib import suppress
 
 from edge_agent.service.output import Output
-from edge_agent.service.runner import run_command, with_ending
+from edge_agent.service.runner import fill_in, run_command, with_ending
 from edge_agent.storage.models import Model, hold
 from edge_agent.storage.state import StateFile
 from edge_agent.storage.store import Store, StoredModel
@@ -21,7 +20,7 @@ RETRY_SECONDS = 5
 
 
 class OnModel:
-    """It runs for one model at a time, and in order. On the first start, it runs only for the newest."""
+    """It runs for one of its channel's models at a time, in order. On the first start, it runs only for the newest."""
 
     def __init__(
         self, words: list[str], store: Store, state_file: StateFile, disk: Disk, emit: Callable[[Fault | None], None]
@@ -35,7 +34,7 @@ class OnModel:
 
     async def run(self) -> None:
         while True:
-            last_round = self._state_file.state.command_round
+            last_round = self._state_file.channel(self._store.channel).command_round
             if not (due := self._newer_than(last_round)):
                 await wait_for(self._new_model, None)
             elif model := await self._hold(due[-1] if last_round else due[0]):
@@ -53,23 +52,15 @@ class OnModel:
         return None
 
     async def _run_for(self, model: Model) -> None:
-        values = {"path": str(model.path), "round": str(model.round), "sha256": model.sha256}
-        # Each word stays one argument, whatever the model is called.
-        words = [re.sub(r"\{(path|round|sha256)\}", lambda found: values[found[1]], word) for word in self._words]
-        variables = {
-            "TREECAST_MODEL": values["path"],
-            "TREECAST_ROUND": values["round"],
-            "TREECAST_SHA256": model.sha256,
-        }
         try:
             output = Output()
             async with asyncio.TaskGroup() as tasks:
                 watching = tasks.create_task(self._watch_for_waiting_models(model, output))
-                failure = await run_command(words, variables, output)
+                failure = await run_command(*fill_in(self._words, model), output)
                 watching.cancel()
         except* OSError as errors:  # We are out of open files, most likely.
-            failure = f"cannot start {words[0]}: {reason(errors.exceptions[0])}"
-        self._state_file.update(command_round=model.round)
+            failure = f"cannot start {self._words[0]}: {reason(errors.exceptions[0])}"
+        self._state_file.update_channel(model.channel, command_round=model.round)
         if failure:
             fault = Fault(model.round, Kind.COMMAND, failure)
             self._set_trouble(f"on_model failed: in round {model.round}, {failure}", fault)
@@ -91,6 +82,6 @@ class OnModel:
             await wait_for(self._new_model, None)
 
     def _set_trouble(self, trouble: str, fault: Fault | None = None) -> None:
-        if trouble != self._state_file.state.command_trouble:
-            self._state_file.update(command_trouble=trouble)
+        if trouble != self._state_file.channel(self._store.channel).command_trouble:
+            self._state_file.update_channel(self._store.channel, command_trouble=trouble)
             self._emit(fault)

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import os
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Container
 
 from edge_agent.storage.state import StateFile
 from treecast_core.errors import printable
@@ -66,8 +66,8 @@ class Reporter:
         self.epoch, self.owes_proof = epoch, True
         self.resend_errors()
 
-    async def run(self, describe: Callable[[], Status], interval: Callable[[], float | None]) -> None:
-        """`interval` gives the time between reports of progress, while there is any."""
+    async def run(self, describe: Callable[[bool], Status], interval: Callable[[], float | None]) -> None:
+        """`interval` gives the time between reports of progress, while there is any. Those are partial."""
         while True:
             if await wait_for(self._woken, interval() or self._repeat_after) and not self._has_news:
                 continue
@@ -77,10 +77,10 @@ class Reporter:
                 self._repeat_after = REPEAT_SECONDS
             else:  # Until the key has come, nobody knows that we are here.
                 self._repeat_after = min(REPEAT_SECONDS, 2 * (self._repeat_after or 0))
+            status = describe(bool(interval()) and not (self._has_news or self.owes_proof))
             self._has_news = False
-            status = describe()
             # Progress is soon outdated, and not worth an acknowledgement on the coordinator's uplink.
-            qos = 1 if status.answers or interval() is None else 0
+            qos = 0 if status.is_partial else 1
             self._broker.publish(self._topics.status(self._device), encode(status), retain=True, qos=qos)
             self.owes_proof = False
             await asyncio.sleep(MIN_STATUS_SECONDS)
@@ -101,11 +101,11 @@ class Reporter:
         self._state_file.update(outbox=(*outbox, report)[-MAX_OUTBOX:])
         self._send_error(report)
 
-    def confirm_errors(self, sequence: int, current_round: int) -> None:
-        """Reports of the current round stay, so that a lasting fault is not reported again and again."""
+    def confirm_errors(self, sequence: int, current_rounds: Container[int]) -> None:
+        """Reports of current rounds stay, so that a lasting fault is not reported again and again."""
         self._confirmed = max(self._confirmed, sequence)
         outbox = self._state_file.state.outbox
-        kept = (report for report in outbox if report.sequence > sequence or report.round == current_round)
+        kept = (report for report in outbox if report.sequence > sequence or report.round in current_rounds)
         self._state_file.update(outbox=tuple(kept))
 
     def resend_errors(self) -> None:

@@ -1,7 +1,9 @@
 """Runs one of the user's commands to its end: as a child, or through the command service that `install` sets up."""
 
 import asyncio
+import json
 import os
+import re
 import signal
 import socket
 from collections.abc import Mapping, Sequence
@@ -10,6 +12,7 @@ from contextlib import closing, suppress
 import msgspec
 
 from edge_agent.service.output import Output
+from edge_agent.storage.models import Model
 from treecast_core.errors import Untrusted, printable, reason
 from treecast_core.system.sockets import read_message, write_message
 
@@ -22,16 +25,34 @@ SIGNAL_SECONDS = 1.0  # A signal that is stopping the whole service reaches the 
 STOP_SECONDS = 5.0  # A command that is asked to stop has this long before it is killed.
 
 
-async def run_command(words: Sequence[str], variables: Mapping[str, str], output: Output | None = None) -> str:
+def fill_in(words: Sequence[str], model: Model) -> tuple[list[str], dict[str, str]]:
+    """A hook's words and variables for this model."""
+    values = {"path": str(model.path), "round": str(model.round), "sha256": model.sha256, "channel": model.channel}
+    # Each word stays one argument, whatever the model is called.
+    words = [re.sub(r"\{(path|round|sha256|channel)\}", lambda found: values[found[1]], word) for word in words]
+    variables = {
+        "TREECAST_MODEL": values["path"],
+        "TREECAST_ROUND": values["round"],
+        "TREECAST_SHA256": model.sha256,
+        "TREECAST_CHANNEL": model.channel,
+        "TREECAST_METADATA": json.dumps(model.metadata),
+    }
+    return words, variables
+
+
+async def run_command(
+    words: Sequence[str], variables: Mapping[str, str], output: Output | None = None, *, own_group: bool = False
+) -> str:
     """Returns why it failed, with the end of its output, or nothing. Cancelling it stops the command.
 
-    A caller that wants to see the output meanwhile gives its own `output`, which is closed at the end.
+    A caller that wants to see the output meanwhile gives its own `output`, which is closed at the end. With
+    `own_group`, stopping the command stops its children too.
     """
     with closing(output or Output()) as output:
-        if path := os.environ.get(SOCKET_VARIABLE):
+        if path := os.environ.get(SOCKET_VARIABLE):  # There, systemd ends all that the command has started.
             failure = await _run_in_service(path, words, variables, output.fd)
         else:
-            failure = await run_child(words, variables, output.fd)
+            failure = await run_child(words, variables, output.fd, own_group=own_group)
     return with_ending(failure, output) if failure else ""
 
 
@@ -43,13 +64,18 @@ def with_ending(failure: str, output: Output) -> str:
     return f"{failure}: {_last(ending, room)}" if ending and room > len("...") else failure
 
 
-async def run_child(words: Sequence[str], variables: Mapping[str, str], output: int) -> str:
+async def run_child(words: Sequence[str], variables: Mapping[str, str], output: int, *, own_group: bool = False) -> str:
     """Runs it as this user, with both of its streams on the file `output`. Returns why it failed, or nothing."""
     name = _last(words[0], MAX_NAME_CHARACTERS)
     environment = {key: value for key, value in os.environ.items() if key not in SERVICE_VARIABLES} | {**variables}
     try:
         process = await asyncio.create_subprocess_exec(
-            *words, stdin=asyncio.subprocess.DEVNULL, stdout=output, stderr=output, env=environment
+            *words,
+            stdin=asyncio.subprocess.DEVNULL,
+            stdout=output,
+            stderr=output,
+            env=environment,
+            start_new_session=own_group,
         )
     except (OSError, ValueError) as error:
         return f"cannot start {name}: {reason(error)}"
@@ -57,6 +83,9 @@ async def run_child(words: Sequence[str], variables: Mapping[str, str], output: 
         status = await process.wait()
     except asyncio.CancelledError:
         await _stop(process)
+        if own_group:
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
         raise
     if status in (-signal.SIGTERM, -signal.SIGINT, 128 + signal.SIGTERM, 128 + signal.SIGINT):
         await asyncio.sleep(SIGNAL_SECONDS)  # If the same signal cancels us, the command was cut short, not failed.

@@ -1,9 +1,11 @@
 """How stored models lie on disk, for the agent that writes them and the programs that read them.
 
-A model is `models/ROUND-SHA256/NAME`. Its seal, `seals/ROUND-SHA256`, says which file that is and how it looked when
-the agent last hashed it. So a reader checks a model with one `stat`, and hashes only a file that has been touched.
+A model is `models/CHANNEL/ROUND-SHA256/NAME`, a file or a folder; the default channel's paths leave its name out. Its
+seal, `seals/CHANNEL/ROUND-SHA256`, says which entry that is and how it looked when the agent last hashed it. So a
+reader checks a model with one `stat` for each file, and hashes only a model that has been touched.
 """
 
+import errno
 import fcntl
 import json
 import os
@@ -14,24 +16,34 @@ from dataclasses import astuple, dataclass
 from functools import lru_cache
 from pathlib import Path
 
+from treecast_core.protocol.names import DEFAULT_CHANNEL, METADATA_FILE, NAME_PATTERN
+
 MODELS_FOLDER = "models"
 SEALS_FOLDER = "seals"
+CURRENT_FOLDER = "current"
 
 
 @dataclass(frozen=True)
 class Seal:
+    """A folder's numbers are sums over its files."""
+
     name: str
     size: int
     modified_ns: int
     changed_ns: int  # A program can set a file's modification time back, but not this one.
+    entries: int = 1
 
     @staticmethod
     def of(path: Path) -> "Seal | None":
-        """How the file looks now, or None if there is no such file."""
+        """How the model looks now, or None if it is not all there."""
         try:
             found = path.stat()
-        except (FileNotFoundError, NotADirectoryError):
-            return None
+            if stat.S_ISDIR(found.st_mode):
+                return _seal_of_folder(path)
+        except OSError as error:
+            if error.errno in (errno.ENOENT, errno.ENOTDIR, errno.EIO):
+                return None
+            raise
         if not stat.S_ISREG(found.st_mode):
             return None
         return Seal(path.name, found.st_size, found.st_mtime_ns, found.st_ctime_ns)
@@ -40,21 +52,48 @@ class Seal:
         return json.dumps(astuple(self)).encode()
 
 
+def _seal_of_folder(path: Path) -> Seal | None:
+    from treecast_core.relay.content import folders, manifest  # Most readers never need them, and they load OpenSSL.
+
+    top, size, modified, changed, count = os.fsencode(path) + b"/", 0, 0, 0, 0
+    for entry in folders.manifest_of(path) or ():
+        found, count = os.stat(top + entry.path), count + 1
+        if entry.kind == manifest.EntryKind.FOLDER:
+            if not stat.S_ISDIR(found.st_mode):
+                return None
+        elif stat.S_ISREG(found.st_mode) and found.st_size == entry.size:
+            size, modified, changed = size + entry.size, modified + found.st_mtime_ns, changed + found.st_ctime_ns
+        else:
+            return None
+    return Seal(path.name, size, modified, changed, count)
+
+
+def channel_folder(parent: Path, channel: str) -> Path:
+    return parent if channel == DEFAULT_CHANNEL else parent / channel
+
+
 @dataclass(frozen=True)
 class ModelFolder:
     """The folder of one round's model. Users may keep files of their own in it."""
 
     agent_folder: Path
+    channel: str
     round: int
     sha256: bytes
 
     @property
     def path(self) -> Path:
-        return self.agent_folder / MODELS_FOLDER / f"{self.round}-{self.sha256.hex()}"
+        return channel_folder(self.agent_folder / MODELS_FOLDER, self.channel) / f"{self.round}-{self.sha256.hex()}"
 
     @property
     def seal_path(self) -> Path:
-        return self.agent_folder / SEALS_FOLDER / self.path.name
+        return channel_folder(self.agent_folder / SEALS_FOLDER, self.channel) / self.path.name
+
+    def read_metadata(self) -> bytes:
+        try:
+            return (self.path / METADATA_FILE).read_bytes()
+        except FileNotFoundError:
+            return b""
 
     def read_seal(self) -> Seal | None:
         with suppress(OSError, ValueError, TypeError):  # Without its seal, a model is found by its hash.
@@ -66,7 +105,7 @@ class ModelFolder:
         return Seal.of(self.path / seal.name) == seal
 
     def find_model(self) -> Seal | None:
-        """The file that has the model's bytes, if one has."""
+        """The file or folder that has the model's bytes, if one has."""
         seal = self.read_seal()
         unreadable = None
         for name in [seal.name] if seal else sorted(os.listdir(self.path)):
@@ -101,17 +140,31 @@ class ModelFolder:
 
 @lru_cache(maxsize=256)
 def _hash_once(folder: Path, seal: Seal) -> bytes:
-    from treecast_core.system.hashing import file_sha256  # It loads OpenSSL, which most readers never need.
+    from treecast_core.relay.content import folders, sources
 
-    return file_sha256(folder / seal.name)
+    return sources.hash_model(folder / seal.name, folders.manifest_of(folder / seal.name))
 
 
-def model_folders(agent_folder: Path, listed_in: str = MODELS_FOLDER) -> list[ModelFolder]:
-    """Newest first."""
+def names_in(folder: Path) -> list[str]:
     try:
-        names = os.listdir(agent_folder / listed_in)
-    except FileNotFoundError:
+        return os.listdir(folder)
+    except (FileNotFoundError, NotADirectoryError):
         return []
-    matches = (re.fullmatch(r"([1-9][0-9]{0,15})-([0-9a-f]{64})", name) for name in names)
-    folders = [ModelFolder(agent_folder, int(match[1]), bytes.fromhex(match[2])) for match in matches if match]
+
+
+def model_folders(agent_folder: Path, channel: str, listed_in: str = MODELS_FOLDER) -> list[ModelFolder]:
+    """Newest first."""
+    names = names_in(channel_folder(agent_folder / listed_in, channel))
+    matches = filter(None, (re.fullmatch(r"([1-9][0-9]{0,15})-([0-9a-f]{64})", name) for name in names))
+    folders = [ModelFolder(agent_folder, channel, int(match[1]), bytes.fromhex(match[2])) for match in matches]
     return sorted(folders, key=lambda folder: -folder.round)
+
+
+def stored_channels(agent_folder: Path, listed_in: str = MODELS_FOLDER) -> list[str]:
+    """Those that have a model. A channel's name is too short to be taken for a model's folder."""
+    names = {DEFAULT_CHANNEL, *(name for name in names_in(agent_folder / listed_in) if re.match(NAME_PATTERN, name))}
+    found = []
+    for name in sorted(names):
+        with suppress(PermissionError):  # A disk of its own may have others' folders too.
+            found += [name] if model_folders(agent_folder, name, listed_in) else []
+    return found

@@ -1,6 +1,7 @@
 """Reads the models that an agent has stored. It needs no running agent and no access to keys."""
 
 import errno
+import json
 import math
 import os
 import re
@@ -8,11 +9,13 @@ import time
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
-from edge_agent.storage.layout import ModelFolder, model_folders
+from edge_agent.storage.layout import ModelFolder, model_folders, stored_channels
 from treecast_core.errors import TreecastError, UsageError, reason
+from treecast_core.protocol.names import DEFAULT_CHANNEL, check_channel
 from treecast_core.system.files import AGENT, StrPath
 
 ID_FILE = "id"
@@ -24,14 +27,16 @@ _holds: dict[int, Callable[[], object]] = {}
 
 @dataclass(frozen=True)
 class Model:
-    """A whole, verified, read-only file. The agent keeps it for as long as this object lives."""
+    """A whole, verified, read-only file or folder. The agent keeps it for as long as this object lives."""
 
     path: Path
     round: int
     sha256: str
+    channel: str = DEFAULT_CHANNEL
+    metadata: dict[str, Any] = field(default_factory=dict, hash=False)
 
     def release(self) -> None:
-        """Lets the agent delete the file in its turn, although this object lives on."""
+        """Lets the agent delete the model in its turn, although this object lives on."""
         if let_go := _holds.get(id(self)):
             let_go()
 
@@ -41,10 +46,10 @@ class ModelTimeout(TreecastError, TimeoutError):
 
 
 class Models:
-    """The models in an agent's folder. Safe to share between threads."""
+    """One channel's models in an agent's folder. Safe to share between threads."""
 
-    def __init__(self, folder: StrPath | None = None) -> None:
-        self.folder = AGENT.folder(folder)
+    def __init__(self, folder: StrPath | None = None, channel: str = DEFAULT_CHANNEL) -> None:
+        self.folder, self.channel = AGENT.folder(folder), check_channel(channel)
 
     @property
     def device_id(self) -> str | None:
@@ -53,6 +58,10 @@ class Models:
             return (self.folder / ID_FILE).read_text().strip() or None
         except OSError:
             return None
+
+    def channels(self) -> list[str]:
+        """Every channel in which the device has a model."""
+        return stored_channels(self.folder)
 
     def all(self) -> list[Model]:
         """Every stored model, newest first."""
@@ -76,8 +85,9 @@ class Models:
         deadline = time.monotonic() + (math.inf if timeout is None else timeout)
         while not (model := next(self._find(will_do), None)):
             if time.monotonic() >= deadline:
+                where = f"the channel {self.channel} in {self.folder}"
                 raise ModelTimeout(
-                    f"No such model reached {self.folder} within {timeout:g} s. `treecast-agent check` tells why."
+                    f"No such model reached {where} within {timeout:g} s. `treecast-agent check` tells why."
                 )
             time.sleep(POLL_SECONDS)
         return model
@@ -87,7 +97,7 @@ class Models:
             if not self.folder.is_dir():
                 advice = f"Give the agent's folder, or set ${AGENT.variable}."
                 raise UsageError(f"There is no folder {self.folder}. {advice}")
-            for folder in filter(is_wanted, model_folders(self.folder)):
+            for folder in filter(is_wanted, model_folders(self.folder, self.channel)):
                 if model := hold(folder):
                     yield model
         except OSError as error:
@@ -104,14 +114,16 @@ def hold(folder: ModelFolder) -> Model | None:
     with ExitStack() as undo:
         undo.callback(os.close, lock)
         try:
-            seal = folder.find_model()
+            seal, metadata = folder.find_model(), json.loads(folder.read_metadata() or b"{}")
+        except ValueError:
+            return None
         except OSError as error:
             if error.errno not in (errno.ENOENT, errno.EIO):
                 raise
             return None
         if not seal:
             return None
-        model = Model(folder.path / seal.name, folder.round, folder.sha256.hex())
+        model = Model(folder.path / seal.name, folder.round, folder.sha256.hex(), folder.channel, metadata)
         undo.callback(_holds.pop, id(model))
         let_go = undo.pop_all().close
         _holds[id(model)] = weakref.finalize(model, let_go)

@@ -4,6 +4,7 @@ import random
 import signal
 import subprocess
 import sys
+import time
 import urllib.request
 from contextlib import ExitStack, closing, suppress
 from pathlib import Path
@@ -15,6 +16,7 @@ from coordinator.admin import setup
 from coordinator.admin.enrolment import Admin, describe
 from coordinator.settings import CoordinatorSettings
 from edge_agent import Models
+from tests.folders import read_model
 from tests.harness.brokers import broker_kind
 from tests.harness.waiting import free_port, until
 from treecast_core.system.settings import BrokerSettings
@@ -40,6 +42,7 @@ class Fleet(ExitStack):
         super().__init__()
         self.home, self.folder, self.mbit, self.supervised = home, home / "c", mbit, supervised
         self.ids, self.processes = [f"d{number}" for number in range(1, devices + 1)], {}
+        self._started_at = {}
         ports = {name: free_port() for name in ("relay_port", "join_port", "metrics_port")}
         self.settings = CoordinatorSettings(
             fleet="test",
@@ -93,6 +96,7 @@ class Fleet(ExitStack):
 
     def start_agent(self, device, rogue=None, **options):
         program = [sys.executable, ROGUE, rogue] if rogue else [BIN / "treecast-agent"]
+        self._started_at[device] = time.time()
         return self.spawn(device, *program, "run", "--dir", self.home / device, **options)
 
     def kill(self, name):
@@ -103,7 +107,9 @@ class Fleet(ExitStack):
 
         def are_online():
             with suppress(TreecastError):
-                known = {view.id for view in self.view().devices if view.online and view.reachable is not None}
+                online = [view for view in self.view().devices if view.online and view.reachable is not None]
+                # The will of an agent that was just killed may still be on its way.
+                known = {view.id for view in online if view.last_seen >= self._started_at.get(view.id, 0)}
                 return known >= set(devices or self.ids)
 
         until(are_online)
@@ -132,22 +138,22 @@ class Fleet(ExitStack):
         """Publishes, and checks that every recipient ends with exactly those bytes."""
         result = self.coordinator.publish(model, to, **options).wait(timeout=120)
         assert result.quorum_met, result.missing
-        self.assert_holding(model, *result.delivered)
+        self.assert_holding(model, *result.delivered, channel=options.get("channel", "default"))
         return result
 
-    def latest(self, device):
-        return Models(self.home / device).latest()
+    def latest(self, device, channel="default"):
+        return Models(self.home / device, channel).latest()
 
-    def holds(self, device, model):
+    def holds(self, device, model, channel="default"):
         with suppress(FileNotFoundError):
-            latest = self.latest(device)
-            return latest and latest.path.read_bytes() == (model.read_bytes() if isinstance(model, Path) else model)
+            latest = self.latest(device, channel)
+            return latest and read_model(latest.path) == (read_model(model) if isinstance(model, Path) else model)
 
-    def assert_holding(self, model, *devices):
-        assert [device for device in devices or self.ids if not self.holds(device, model)] == []
+    def assert_holding(self, model, *devices, channel="default"):
+        assert [device for device in devices or self.ids if not self.holds(device, model, channel)] == []
 
-    def wait_holding(self, model, *devices):
-        until(lambda: all(self.holds(device, model) for device in devices or self.ids))
+    def wait_holding(self, model, *devices, channel="default"):
+        until(lambda: all(self.holds(device, model, channel) for device in devices or self.ids))
 
     def partial(self, device):
         return until(lambda: next((self.home / device).glob("incoming/*.part"), None))

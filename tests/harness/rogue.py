@@ -11,7 +11,6 @@ import time
 import msgspec
 
 from edge_agent.cli import main
-from edge_agent.service import transfer
 from treecast_core.relay.content.chunk_file import ChunkFile
 from treecast_core.relay.wire import frames
 from treecast_core.relay.wire.tcp import TlsLink
@@ -58,6 +57,17 @@ def not_permitted(*_, **__):
     raise PermissionError(errno.EPERM, "Operation not permitted")
 
 
+def ignoring_case(real):
+    """Only the entries of a folder model are named by bytes."""
+
+    def call(path, *rest, **options):
+        if isinstance(path, bytes):
+            path = os.path.join(os.path.dirname(path), os.path.basename(path).lower())
+        return real(path, *rest, **options)
+
+    return call
+
+
 def refusing(real):
     def call(sock, level, option, *rest):
         if level == socket.IPPROTO_TCP or (level, option) == (socket.SOL_SOCKET, socket.SO_RCVLOWAT):
@@ -76,11 +86,14 @@ if fault in ("lies", "oversized", "trickles", "silent", "heartbeats"):
 elif fault == "dies in a write":
     ChunkFile._write = torn_write
 elif fault == "dies before the sync":
-    die_in(transfer, "sync", "before")
+    die_in(ChunkFile, "sync", "before")
 elif fault.endswith("the rename"):
     die_in(pathlib.Path, "rename", fault.split()[1])
 elif fault == "has a FAT disk":
-    os.link = os.chmod = not_permitted
+    os.link = os.symlink = os.chmod = not_permitted
+elif fault == "has a disk that ignores case":
+    for owner, name in ((os, "open"), (os, "mkdir"), (os, "stat"), (os, "chmod")):
+        setattr(owner, name, ignoring_case(getattr(owner, name)))
 elif fault == "has a bare kernel":
     fcntl.ioctl = not_permitted
     socket.socket.setsockopt, socket.socket.getsockopt = map(

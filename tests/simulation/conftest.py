@@ -13,6 +13,7 @@ def simulate(monkeypatch):
     loop, crashes = VirtualLoop(), []
     loop.set_exception_handler(lambda _loop, context: crashes.append(context))
     monkeypatch.setattr(os, "fsync", lambda _fd: None)
+    monkeypatch.setattr("treecast_core.relay.content.chunk_file.sync_disk_of", lambda _path: None)
     monkeypatch.setattr(time, "time", lambda: 1e9 + loop.time())
     monkeypatch.setattr(time, "time_ns", lambda: int(time.time() * 1e9))
     monkeypatch.setattr("treecast_core.relay.node.return_free_memory", lambda: None)

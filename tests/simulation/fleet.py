@@ -1,18 +1,22 @@
 """The production coordinator and agents, started and stopped in the simulated world."""
 
 import asyncio
+import tempfile
 from contextlib import asynccontextmanager, closing
+from pathlib import Path
 
 from coordinator import settings
 from coordinator.admin import setup
 from coordinator.admin.enrolment import Admin, describe
-from coordinator.control import Publish, Watch
+from coordinator.control import Publish, Selection, Watch
+from coordinator.packing import Folder
 from coordinator.registry import Registry
 from coordinator.service.service import Service, Storage
 from edge_agent import Models
 from edge_agent import settings as agent_settings
 from edge_agent.service.agent import Agent
 from edge_agent.storage.state import StateFile
+from tests.folders import write_tree
 from tests.simulation.world import FakeBroker, FakeConnection, FakeDisk, Host
 from treecast_core.protocol.names import ROOT
 from treecast_core.system.bundle import device_credentials
@@ -34,9 +38,11 @@ class SimulatedFleet:
     def admin(self):
         return closing(Admin(self.home / ROOT))
 
-    def add(self, name, rate=200e3, latency=0.002, hidden=False, site="", metered=False):
+    def add(self, name, rate=200e3, latency=0.002, hidden=False, site="", metered=False, labels=(), settings=""):
         with self.admin() as admin:
-            admin.enroll([name], self.home, describe(site, metered, []))
+            admin.enroll([name], self.home, describe(site, metered, list(labels)))
+        with (self.home / name / "agent.yaml").open("a") as file:
+            file.write(settings)
         return Host(self.hosts, name, device_credentials(self.home / name).fingerprint(), rate, latency, hidden, site)
 
     def start(self, name):
@@ -69,17 +75,25 @@ class SimulatedFleet:
             for name in list(self.running):
                 await self.kill(name)
 
-    async def publish(self, model, to=None, **options):
-        with (self.home / "model").open("w+b", buffering=0) as file:
-            file.write(model)
-            return (await self.service.publish(Publish("model", to, **options), file.fileno())).round
+    async def publish(self, model, to=None, labels=(), **options):
+        """Bytes, or a folder as `write_tree` takes it."""
+        request = Publish("model", Selection(frozenset(to or ()), labels=frozenset(labels)), **options)
+        with (self.home / "model").open("w+b", buffering=0) as file, tempfile.TemporaryDirectory() as scratch:
+            if isinstance(model, dict):
+                folder = Folder(write_tree(Path(scratch), model), self.home / ROOT / "keys")
+                request.manifest = folder.manifest
+                folder.write_stream(file)
+            else:
+                file.write(model)
+            file.seek(0)
+            return (await self.service.publish(request, file.fileno())).round
 
     async def progress(self, number, seconds=0):
         """Once all devices have the round, or after that long."""
         return await self.service.watch(Watch(number, len(self.devices), seconds, names=True))
 
-    def latest(self, name):
-        return Models(self.home / name).latest()
+    def latest(self, name, channel="default"):
+        return Models(self.home / name, channel).latest()
 
     def record(self, number):
         with closing(Registry(self.home / ROOT)) as registry:

@@ -24,8 +24,8 @@ from tests.simulation.fleet import SimulatedFleet
 from tests.weights import training
 from treecast_core.protocol.messages import Bulletin, KeyMessage, Status, Traffic, decode
 from treecast_core.protocol.names import ROOT
+from treecast_core.relay.content import sources
 from treecast_core.relay.content.chunk_file import ChunkFile
-from treecast_core.system import hashing
 from treecast_core.system.daemon import now
 
 MODEL = random.Random(0).randbytes(300_000)
@@ -187,9 +187,9 @@ def test_a_disk_that_corrupts_writes_blames_no_parent_and_is_tried_ever_less_oft
 
 def test_a_model_that_cannot_be_put_in_place_is_not_hashed_again_at_each_try(scenario, monkeypatch):
     hashed = Mock()
-    hashed.whole.side_effect, hashed.in_chunks.side_effect = transfer.file_sha256, transfer.chunks.digest_file
-    monkeypatch.setattr(transfer, "file_sha256", hashed.whole)
-    monkeypatch.setattr(transfer.chunks, "digest_file", hashed.in_chunks)
+    hashed.whole.side_effect, hashed.in_chunks.side_effect = sources.hash_model, transfer.chunks.digest_model
+    monkeypatch.setattr(sources, "hash_model", hashed.whole)
+    monkeypatch.setattr(transfer.chunks, "digest_model", hashed.in_chunks)
 
     @scenario(1)
     async def _(fleet):
@@ -301,7 +301,7 @@ def test_a_device_of_another_protocol_is_named_gets_no_place_and_catches_up_once
         assert (await fleet.progress(number, 20)).missing == {}
 
 
-@pytest.mark.parametrize(("codings", "is_coded"), [((2,), True), ((1, 3), False)])
+@pytest.mark.parametrize(("codings", "is_coded"), [((3,), True), ((2, 4), False)])
 def test_a_device_is_sent_only_codings_that_it_says_it_can_decode(scenario, codings, is_coded):
     first, second = training(2, count=60_000)
 
@@ -341,7 +341,7 @@ def test_an_edited_model_is_not_sealed_again_while_it_cannot_be_hashed(scenario,
         damage(fleet.latest("d1").path, 0)
         assert fleet.latest("d1") is None
         with monkeypatch.context() as patch:
-            patch.setattr(hashing, "file_sha256", Mock(side_effect=OSError(errno.EMFILE, "Too many open files")))
+            patch.setattr(sources, "hash_model", Mock(side_effect=OSError(errno.EMFILE, "Too many open files")))
             await asyncio.sleep(30)
             assert fleet.latest("d1") is None
 

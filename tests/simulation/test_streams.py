@@ -1,7 +1,6 @@
 """Two bare relays with one link between them."""
 
 import asyncio
-import io
 import random
 from contextlib import asynccontextmanager
 from hashlib import sha256
@@ -11,10 +10,10 @@ from tests.simulation.world import FakeDisk, Host
 from treecast_core.protocol.messages import Assignment, Kind, Peer, Place, RoundConfig, Route, encode
 from treecast_core.protocol.trust import Label, Trust, open_assignment
 from treecast_core.relay.content import chunks
-from treecast_core.relay.content.chunk_file import MAX_UNWRITTEN_BYTES, ChunkFile
+from treecast_core.relay.content.chunk_file import ChunkFile
 from treecast_core.relay.events import Fault
 from treecast_core.relay.node import Relay
-from treecast_core.relay.receiving.download import WINDOW_BYTES
+from treecast_core.relay.receiving.intake import MAX_UNWRITTEN_BYTES, WINDOW_BYTES
 from treecast_core.relay.sending.streams import SendStream
 from treecast_core.relay.sending.upload import Offer
 
@@ -27,13 +26,19 @@ class Node:
         self.host = Host(hosts, name, sha256(name.encode()).digest(), 10e6, 0.001)
         trust = Trust("f", self.host.certificate, SIGNER.public_key)
         self.relay = Relay(
-            self.host, trust, self.offers.get, lambda _: None, self.events.append, cache_bytes=4 << 20, upload_limit=0
+            self.host,
+            trust,
+            lambda place: self.offers.get(place.round),
+            lambda _: None,
+            self.events.append,
+            cache_bytes=4 << 20,
+            upload_limit=0,
         )
 
     def fetch(self, tasks, source, number, size, disk_rate=1e9):
         """Starts a transfer of random bytes from `source`, and returns the file that it fills."""
         data = random.Random(number).randbytes(size)
-        digests = chunks.digest(io.BytesIO(data), CHUNK)
+        digests = chunks.digest([data], CHUNK)
         config = RoundConfig(
             "f", number, 0, "m", size, digests.file, CHUNK, sha256(digests.chunks).digest(), digests.file
         )

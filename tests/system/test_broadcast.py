@@ -135,7 +135,11 @@ def test_threads_publish_overlapping_rounds_to_different_devices(fleet):
     [
         (["missing.bin"], 2, "No such file"),
         (["/"], 2, "plain UTF-8 name"),
-        (["/tmp"], 2, "Is a directory"),
+        ([""], 2, "path is empty"),
+        (["FILE", "--channel", "a/b"], 2, "not a valid channel name"),
+        (["FILE", "--metadata", "lr"], 2, "KEY=VALUE"),
+        (["FILE", "--name", "../x"], 2, "with no slash"),
+        (["FILE", "--standing", "--sample", "1"], 2, "cannot be standing"),
         (["/dev/zero"], 2, "not a file"),
         (["FILE", "--to", "d11"], 2, "Did you mean 'd1'"),
         (["FILE", "--to", "a/b"], 2, "not a valid device id"),

@@ -5,7 +5,8 @@ import sys
 from pathlib import Path
 
 from bench.flower import Federation, rounds_in
-from tests.harness import free_port
+from edge_agent import Models
+from tests.harness import free_port, until
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -39,4 +40,5 @@ def test_flower_gives_the_same_bytes_with_and_without_treecast_on_a_mixed_fleet(
     assert [digest for _, _, digest in rounds_in(carried)] == [digest for _, _, digest in rounds_in(plain)], carried
     assert carried.count("carries the model to 2 nodes") == 2
     assert "no agent is online" in carried
-    assert fleet.latest("d2").round == 2
+    assert [(each["channel"][:7], each["delivered"]) for each in fleet.json("rounds")] == [("flower-", 2)] * 2
+    until(lambda: not Models(fleet.home / "d2").channels())

@@ -1,21 +1,25 @@
 """The adapter on a real fleet, with Flower's transport replaced by a direct call of the mod."""
 
+import gc
 import threading
 import uuid
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy
 import pytest
 from flwr.app import ArrayRecord, ConfigRecord, Message, RecordDict
 from flwr.supercore.task_identity import TaskIdentity
 
+from edge_agent import Models
+from tests.harness import until
 from treecast_flower import TreecastGrid, packing, treecast_mod
 from treecast_flower.mod import RECORD
 
 
 class DirectGrid:
-    def __init__(self, fleet, monkeypatch):
-        self.seen, self.carried_arrays = {}, 0
+    def __init__(self, fleet, monkeypatch, run_id=1):
+        self.seen, self.carried_arrays, self.run = {}, 0, SimpleNamespace(run_id=run_id)
         self._fleet, self._monkeypatch, self._inbox, self._lock = fleet, monkeypatch, {}, threading.Lock()
 
     def push_messages(self, messages):
@@ -89,3 +93,21 @@ def test_without_a_coordinator_everything_goes_through_flower(setting, caplog):
 
     assert as_bytes(inner.seen[2]) == as_bytes(content())
     assert "goes through Flower" in caplog.text
+
+
+def test_two_runs_share_nodes_leave_other_models_alone_and_their_channels_go_with_them(setting, monkeypatch):
+    fleet, _ = setting
+    fleet.send(b"the detector")
+    runs = {size: DirectGrid(fleet, monkeypatch, size) for size in (20_000, 30_000)}
+    grids = {size: TreecastGrid(inner, fleet.folder) for size, inner in runs.items()}
+
+    pushed = {size: grids[size].push_messages([Message(content(size), n, "train") for n in (1, 2)]) for size in grids}
+    for size in grids:
+        grids[size].pull_messages(pushed[size])
+
+    assert [as_bytes(runs[size].seen[1]) == as_bytes(content(size)) for size in runs] == [True, True]
+    assert [inner.carried_arrays for inner in runs.values()] == [0, 0]
+    del runs[20_000], grids[20_000]
+    gc.collect()
+    until(lambda: Models(fleet.home / "d1").channels() == ["default", "flower-30000"])
+    fleet.assert_holding(b"the detector")

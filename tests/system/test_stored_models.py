@@ -10,7 +10,7 @@ import pytest
 from edge_agent import Models, ModelTimeout
 from tests.harness import damage, mount_disk, until
 from tests.weights import training
-from treecast_core.system import hashing
+from treecast_core.relay.content import sources
 
 
 def rounds_on(fleet, device):
@@ -70,8 +70,8 @@ def test_a_damaged_model_is_refused_at_once_and_then_mended(make_fleet):
 
 
 def test_readers_hash_only_a_file_that_was_touched_and_only_once(make_fleet, monkeypatch):
-    fleet, hashed, real = make_fleet(1), [], hashing.file_sha256
-    monkeypatch.setattr(hashing, "file_sha256", lambda path: hashed.append(path) or real(path))
+    fleet, hashed, real = make_fleet(1), [], sources.hash_model
+    monkeypatch.setattr(sources, "hash_model", lambda path, manifest: hashed.append(path) or real(path, manifest))
     for _ in range(3):  # Rounds of one model share a file, and each new link changes how that looks.
         fleet.send(b"the same model")
     until(lambda: len(os.listdir(fleet.home / "d1/models")) == 2)

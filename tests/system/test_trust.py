@@ -8,7 +8,17 @@ from coordinator import settings
 from coordinator.admin.signer import Signer
 from tests.harness import until
 from tests.harness.peers import MqttPeer, ask_for_chunks
-from treecast_core.protocol.messages import Assignment, Bulletin, Place, RoundConfig, Status, decode, encode
+from treecast_core.protocol.messages import (
+    Assignment,
+    Assignments,
+    Bulletin,
+    Place,
+    Position,
+    RoundConfig,
+    Status,
+    decode,
+    encode,
+)
 from treecast_core.protocol.names import Topics
 from treecast_core.protocol.trust import Label
 from treecast_core.system.bundle import device_credentials
@@ -29,11 +39,18 @@ def retained(fleet):
     return messages
 
 
+def only_assignment(payload):
+    (assignment,) = decode(payload, Assignments).items
+    return assignment
+
+
 def resigned(payload, signer, **changes):
-    old = decode(payload, Assignment)
+    old = only_assignment(payload)
     config = encode(replace(decode(old.config.payload, RoundConfig), **changes))
     place = replace(decode(old.place.payload, Place), config_sha256=sha256(config).digest(), round=changes["round"])
-    return encode(Assignment(signer.sign(Label.CONFIG, config), signer.sign(Label.PLACE, encode(place))))
+    return encode(
+        Assignments((Assignment(signer.sign(Label.CONFIG, config), signer.sign(Label.PLACE, encode(place))),))
+    )
 
 
 def refuses(fleet, kind, *messages):
@@ -94,9 +111,9 @@ def test_a_file_hash_that_the_chunks_do_not_add_up_to_is_reported_and_nothing_is
 def test_only_the_owner_of_a_place_in_the_round_gets_a_chunk(make_fleet):
     fleet, other = make_fleet(3), make_fleet(1, start=False, name="other")
     fleet.send(b"for all")
-    old = decode(retained(fleet)[TOPICS.config("d3")], Assignment).place
+    old = only_assignment(retained(fleet)[TOPICS.config("d3")]).place
     fleet.send(b"secret", ["d1", "d2"])
-    ticket = decode(retained(fleet)[TOPICS.config("d2")], Assignment).place
+    ticket = only_assignment(retained(fleet)[TOPICS.config("d2")]).place
     d2, d3, stranger = map(device_credentials, (fleet.home / "d2", fleet.home / "d3", other.home / "d1"))
     relay, root = fleet.device("d1").address, f"127.0.0.1:{fleet.settings.relay_port}"
 
@@ -118,7 +135,10 @@ def test_the_acl_keeps_a_device_to_its_own_topics(make_fleet):
             assert not device.publish(topic, b"x")
         assert device.publish(TOPICS.errors("d1"), b"\x01garbage")
         epoch = decode(decode(device.messages[TOPICS.key], tuple)[2][0], Bulletin).epoch
-        assert device.publish(TOPICS.status("d1"), encode(Status(b"", True, epoch, round=10**9, failure="\x1b[2J")))
+        assert device.publish(
+            TOPICS.status("d1"),
+            encode(Status(b"", True, epoch, positions=(Position("default", 10**9, 1, failure="\x1b[2J"),))),
+        )
         until(lambda: fleet.device("d1").online)
 
     assert fleet.send(b"two", ["d2"]).round == 2  # A bare claim moves no counter.
@@ -130,7 +150,7 @@ def test_a_revoked_certificate_loses_the_broker_and_its_peers_in_mid_round(make_
     file, old = fleet.file(1_500_000), device_credentials(fleet.home / "d1")
     fleet.coordinator.publish(file)
     fleet.wait_written("d1", 50_000)
-    state = max((fleet.home / "d1/state").glob("v1-*")).read_bytes()
+    state = max((fleet.home / "d1/state").glob("channel-*")).read_bytes()
     ticket = decode(decode(state, dict)["assignment"], Assignment).place
 
     fleet.cli("revoke", "d1") if how == "revoke" else fleet.cli(

@@ -1,7 +1,6 @@
-import os
 import random
-import tempfile
 import zlib
+from hashlib import sha256
 from types import SimpleNamespace
 
 import numpy
@@ -10,10 +9,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from coordinator.planning import alignment
+from coordinator.planning.packed import Packed
 from tests.weights import training
 from treecast_core.errors import Untrusted
 from treecast_core.protocol.messages import Coding, RoundConfig
 from treecast_core.relay.content import chunks, coding
+from treecast_core.relay.content.chunk_file import ChunkFile
+from treecast_core.relay.content.manifest import Entry, EntryKind, Manifest, padded
+from treecast_core.relay.content.sources import Stream
 from treecast_core.relay.receiving.decoder import Decoder, Failure
 from treecast_core.relay.wire.frames import Chunk
 
@@ -63,7 +66,9 @@ def test_a_coded_chunk_must_end_where_its_bytes_end(change):
 def test_a_coded_chunk_that_is_padded_inside_or_behind_is_the_senders_lie():
     config = RoundConfig("f", 1, 0, "m", 8192, bytes(32), 8192, bytes(32), bytes(32))
     at_once = SimpleNamespace(submit=lambda job, on_done: on_done(job()))
-    decoder = Decoder(config, lambda _, data: data == bytes(8192), lambda _: None, at_once)
+    file = ChunkFile(config, None, None)
+    file.hashes = sha256(bytes(8192)).digest()
+    decoder = Decoder(file, lambda _: None, at_once)
     coded, results = coding.encode(bytes(8192), 4), []
     decoder.allow(how := Coding(4))
     empty_blocks = b"\0\0\0\xff\xff" * 2000
@@ -81,7 +86,8 @@ def test_the_bytes_of_a_coding_never_change_under_its_id():
 
     decoded = coding.decode(zlib.compress(planes, wbits=-15), 64, 4, base)
 
-    assert coding.KNOWN_CODINGS == (2,)
+    assert coding.KNOWN_CODINGS == (3,)
+    assert coding.decode(b"", 64, 4, base) == base
     assert list(decoded[:8]) == [3, 3, 2, 3, 8, 7, 6, 7]
 
 
@@ -92,21 +98,57 @@ def test_stripes_deal_every_chunk_once(count, stripes):
     assert dealt == [list(range(stripe, count, stripes)) for stripe in range(stripes)]
 
 
+class InMemory(bytes):
+    def read(self, _path, offset, length):
+        return self[offset : offset + length]
+
+
+def packed(model):
+    """Bytes, or a folder of files with no subfolder."""
+    if isinstance(model, bytes):
+        return Packed(InMemory(model), len(model))
+    entries = [Entry(name.encode(), EntryKind.FILE, len(data)) for name, data in sorted(model.items())]
+    stream = b"".join(data.ljust(padded(len(data)), b"\0") for _, data in sorted(model.items())) + bytes(8)
+    return Packed(InMemory(stream), len(stream), Manifest(zlib.compress(Manifest.encode(entries))))
+
+
 def share_sent(new, old):
     """Codes the whole of `new` the way that the samples chose."""
-    files = [tempfile.TemporaryFile() for _ in range(2)]  # noqa: SIM115
-    fds = [file.fileno() for file in files]
-    for fd, data in zip(fds, (new, old), strict=True):
-        os.write(fd, data)
-    options, size = alignment.options(fds[0], {b"b" * 32: fds[1]}), 0
-    for at in range(0, len(new), 32768) if options else ():
-        how, chunk = options[0].coding, new[at : at + 32768]
-        size += len(
-            coding.encode(chunk, how.width, coding.read_base(fds[1], how, at, len(chunk)) if how.base else None)
-        )
-    for file in files:
-        file.close()
-    return size / len(new) if options else None
+    new, old, size = packed(new), packed(old), 0
+    options = alignment.options(new, {b"b" * 32: old})
+    for at in range(0, new.size, 32768) if options else ():
+        how, chunk = options[0].coding, new.read(b"", at, 32768)
+        base = Stream(old, new.manifest).read_as_base(how, at, len(chunk)) if how.base else None
+        coded = coding.encode(chunk, how.width, base)
+        assert coding.decode(coded, len(chunk), how.width, base) == chunk
+        size += min(len(chunk), len(coded))
+    return size / new.size if options else None
+
+
+@pytest.mark.parametrize("change", ["added", "removed", "grown", "shrunk", "header grows", "mostly new"])
+def test_a_change_to_one_file_of_a_folder_makes_no_other_travel(change):
+    rng = random.Random(0)
+    old = {f"{number:03}": rng.randbytes(rng.choice([10, 700, 3001, 40_000])) for number in range(120)}
+    old["050"] = middle = rng.randbytes(400_000)
+    new, fresh = {
+        "added": (old | {"000a": rng.randbytes(1001)}, 1001),
+        "removed": ({name: data for name, data in old.items() if name != "003"}, 0),
+        "grown": (old | {"050": middle + rng.randbytes(333)}, 333),
+        "shrunk": (old | {"050": middle[:-333]}, 0),
+        "header grows": (old | {"050": rng.randbytes(13) + middle}, 13),
+        "mostly new": (old | {"000a": rng.randbytes(20_000_000)}, 20_000_000),
+    }[change]
+
+    assert share_sent(new, old) * packed(new).size < fresh + 10_000
+
+
+def test_one_changed_layer_among_many_is_neither_missed_nor_taken_for_the_whole():
+    old, changed = training(2, count=2_000_000)
+    new = old[:520_000] + changed[520_000:920_000] + old[920_000:]
+
+    (best, *_) = alignment.options(packed(new), {b"b" * 32: packed(old)})
+
+    assert best.ratio == pytest.approx(share_sent(new, old), rel=0.3)
 
 
 @pytest.mark.parametrize("dtype", ["float64", "float32", "float16", "bfloat16", "int8"])

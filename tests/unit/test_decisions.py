@@ -2,7 +2,7 @@ from coordinator.api import quorum_count
 from coordinator.cli import text
 from coordinator.fleet.fleet import Fleet
 from coordinator.fleet.views import fleet_view
-from coordinator.records import Enrolment, Facts, FleetRecord
+from coordinator.records import ChannelFacts, Enrolment, Facts, FleetRecord
 from treecast_core.protocol.messages import Held
 from treecast_core.relay.receiving.patience import PathEstimate, Timers, Verdict
 
@@ -54,17 +54,20 @@ def test_two_homes_on_the_same_private_range_are_different_sites():
 
 
 def test_a_claim_to_hold_someone_elses_model_gives_no_base():
-    facts = Facts(held=(Held(2, b"theirs"), Held(1, b"mine")), published=[b"mine"])
+    facts = Facts(held=(Held(2, b"theirs"), Held(1, b"mine")), channels={"default": ChannelFacts(1, [b"mine"])})
 
-    assert fleet_of([facts]).devices["d0"].bases == [b"mine"]
+    assert fleet_of([facts]).devices["d0"].bases("default") == [b"mine"]
 
 
 def test_the_status_of_thousands_is_a_summary_and_then_those_that_need_attention():
-    fleet = fleet_of(Facts(online=n != 7, instance=b"i", missed=3 * (n == 7), reachable=False) for n in range(5000))
+    fleet = fleet_of(
+        Facts(online=n != 7, instance=b"i", channels={"default": ChannelFacts(1, missed=3 * (n == 7))}, reachable=False)
+        for n in range(5000)
+    )
     for device in fleet.devices.values():
         device.answered = True
 
-    lines = text.fleet(fleet_view(fleet, 0, [], (), {}), everyone=False).splitlines()
+    lines = text.fleet(fleet_view(fleet, 0, [], (), {}, None), everyone=False).splitlines()
 
     assert "5000 devices, 4999 online" in lines[0]
     assert "No two devices can reach each other" in lines[1]

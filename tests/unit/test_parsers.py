@@ -15,7 +15,13 @@ MESSAGES = [
     m.Place(
         DIGEST, 1, 1, DIGEST, (m.Route((m.Peer("a", (("host", 1),)),), (), 1),), (m.Coding(4, DIGEST, ((0, -3),)),)
     ),
-    m.Status(b"i", True, held=(m.Held(1, DIGEST),), traffic=m.Traffic(5, True), proof=m.Assignment(SIGNED, SIGNED)),
+    m.Status(
+        b"i",
+        True,
+        held=(m.Held(1, DIGEST),),
+        traffic=m.Traffic(5, True),
+        positions=(m.Position("c", 1, 1, proof=m.Assignment(SIGNED, SIGNED)),),
+    ),
     m.KeyMessage(DIGEST, (SIGNED,), SIGNED),
     m.ErrorReport(1, 2, m.Kind.BAD_CHUNK, 3, "a", "detail"),
     JoinRequest(b"secret", "a", b"request"),

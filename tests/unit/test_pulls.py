@@ -179,7 +179,18 @@ def test_once_the_root_offers_a_chunk_a_child_that_it_will_not_push_to_is_told_t
 def test_an_outage_leaves_the_beat_short():
     tempo = Tempo()
     for count, seconds in ((10, 1), (10, 600), (11, 601)):
-        tempo.note_chunks(count, seconds)
+        tempo.note_chunks("a round", count, seconds)
         tempo.tick(0, 0)
 
     assert tempo.beat < 4
+
+
+def test_two_rounds_at_half_the_pace_give_the_beat_of_one():
+    alone, shared = Tempo(), Tempo()
+    alone.note_chunks("a", 19, 2)
+    for flow in "ab":
+        shared.note_chunks(flow, 9, 2)
+    for tempo in (alone, shared):
+        tempo.tick(0, 0)
+
+    assert shared.beat == alone.beat

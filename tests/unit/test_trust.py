@@ -10,8 +10,8 @@ from treecast_core.protocol.trust import Label, Stale, Trust
 SIGNER, MINE = Signer.generate(), b"m" * 32
 
 
-def assignment(number, revision=1, signer=SIGNER, certificate=MINE, fleet="f", name="model"):
-    config = encode(RoundConfig(fleet, number, 0, name, 0, MINE, 8192, MINE, MINE))
+def assignment(number, revision=1, signer=SIGNER, certificate=MINE, fleet="f", name="model", channel="default"):
+    config = encode(RoundConfig(fleet, number, 0, name, 0, MINE, 8192, MINE, MINE, channel))
     place = Place(sha256(config).digest(), number, revision, certificate, (Route((Peer("a"),), (), 1),))
     return Assignment(signer.sign(Label.CONFIG, config), signer.sign(Label.PLACE, encode(place)))
 
@@ -19,7 +19,7 @@ def assignment(number, revision=1, signer=SIGNER, certificate=MINE, fleet="f", n
 @pytest.fixture
 def trust():
     trust = Trust("f", MINE, SIGNER.public_key)
-    trust.accept_assignment(encode(assignment(5, revision=3)))
+    trust.accept_assignment(assignment(5, revision=3))
     return trust
 
 
@@ -38,9 +38,9 @@ def trust():
 )
 def test_a_spoilt_assignment_changes_nothing(trust, spoilt, error):
     with pytest.raises(error):
-        trust.accept_assignment(encode(spoilt))
+        trust.accept_assignment(spoilt)
 
-    assert (trust.round, trust.revision) == (5, 3)
+    assert (trust.mark("default").round, trust.mark("default").revision) == (5, 3)
 
 
 def test_a_retired_key_cannot_start_a_chain_of_its_own(trust):
@@ -62,3 +62,12 @@ def test_a_replayed_bulletin_takes_back_no_revocation(trust):
 
     with pytest.raises(Untrusted):
         trust.check_ticket(ticket, MINE)
+
+
+def test_rounds_go_up_in_each_channel_by_itself(trust):
+    trust.accept_assignment(assignment(3, channel="other"))
+    trust.accept_assignment(assignment(9, channel="other"))
+    trust.accept_assignment(assignment(6))
+
+    with pytest.raises(Stale):
+        trust.accept_assignment(assignment(8, channel="other"))

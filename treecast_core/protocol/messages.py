@@ -5,18 +5,20 @@ keys, tokens and rounds use that format too. PROTOCOL is the version of what tra
 own, so that both can tell the user which one needs an upgrade.
 """
 
+from collections.abc import Iterable
 from enum import StrEnum
+from itertools import accumulate, islice
 from typing import Annotated, TypeVar
 
 import msgspec
 from msgspec import Meta
 
 from treecast_core.errors import OtherFormat, Untrusted
-from treecast_core.protocol.names import NAME_PATTERN, is_file_name
+from treecast_core.protocol.names import DEFAULT_CHANNEL, NAME_PATTERN, is_file_name
 
 FORMAT = 1
-PROTOCOL = 3
-BYTE_PLANES = 2  # The id of the coding in relay/content/coding.py. Any change to its bytes needs a new id.
+PROTOCOL = 4
+BYTE_PLANES = 3  # The id of the coding in relay/content/coding.py. Any change to its bytes needs a new id.
 MAX_MESSAGE_BYTES = 256 << 10
 MAX_FILE_BYTES = 32 << 30
 MIN_CHUNK_BYTES = 8 << 10
@@ -25,7 +27,12 @@ MAX_CHUNKS = MAX_FILE_BYTES // MAX_CHUNK_BYTES
 MAX_STRIPES = 8
 MAX_CHILDREN = 64
 MAX_ADDRESSES = 8
-MAX_SHIFTS = 16
+MAX_SHIFTS = 64
+MAX_CHANNELS = 64  # On one device.
+MAX_LISTED_CHANNELS = 4 * MAX_CHANNELS  # With those that are being removed.
+REPORTED_MODELS = 4  # In each channel.
+MAX_METADATA_BYTES = 4 << 10
+MAX_MANIFEST_BYTES = 8 << 20
 MAX_NEIGHBOURS = 16
 MAX_KEYS = 1000
 MAX_REVOKED = 4000
@@ -65,6 +72,9 @@ class RoundConfig(Message, frozen=True):
     chunk_size: Annotated[int, Meta(ge=MIN_CHUNK_BYTES, le=MAX_CHUNK_BYTES)]
     hashes_sha256: Digest
     plan_sha256: Digest
+    channel: Name = DEFAULT_CHANNEL
+    metadata: Annotated[bytes, Meta(max_length=MAX_METADATA_BYTES)] = b""  # A JSON object, or nothing.
+    manifest_sha256: Digest | None = None  # Only a folder has one.
 
     def __post_init__(self) -> None:
         if not is_file_name(self.name) or self.chunks > MAX_CHUNKS:
@@ -92,7 +102,10 @@ class Route(Message, frozen=True):
 
 
 class Coding(Message, frozen=True):
-    """One way to code chunks: in `width` byte planes, as a difference from `base` if there is one."""
+    """One way to code chunks: in `width` byte planes, as a difference from `base` if there is one.
+
+    With a width of 0, only the chunks that have not changed are coded, which costs next to no time.
+    """
 
     width: Width
     base: Annotated[bytes, Meta(max_length=32)] = b""
@@ -126,13 +139,37 @@ class Place(Message, frozen=True):
     # Those that it links to, besides the trees, to pull late chunks. With none, it takes only what its parents push.
     neighbours: Annotated[tuple[Peer, ...], Meta(max_length=MAX_NEIGHBOURS)] = ()
     inside: bool = False  # Its site has another gateway, so it pulls only from within the site.
+    channel: Name = DEFAULT_CHANNEL
+    removed_at: Count = 0  # The channel was removed after this round, so its models up to it go.
+
+    @property
+    def ends_channel(self) -> bool:
+        """Such a place is also cancelled."""
+        return self.removed_at == self.round
 
 
 class Assignment(Message, frozen=True):
-    """The payload of a device's `config` topic."""
+    """A device's target in one channel."""
 
     config: Signed
     place: Signed
+
+    @property
+    def size(self) -> int:
+        return sum(len(part.payload) + len(part.signature) for part in (self.config, self.place))
+
+
+class Assignments(Message, frozen=True):
+    """The payload of a device's `config` topic: the targets that it has yet to confirm, or else its newest."""
+
+    items: Annotated[tuple[Assignment, ...], Meta(max_length=MAX_CHANNELS)]
+
+
+def fitting(assignments: Iterable[Assignment]) -> list[Assignment]:
+    """The first of these, as many as leave room in one message."""
+    candidates = list(islice(assignments, MAX_CHANNELS))
+    totals = accumulate(assignment.size for assignment in candidates)
+    return [each for each, total in zip(candidates, totals, strict=True) if total <= MAX_MESSAGE_BYTES // 2]
 
 
 class Bulletin(Message, frozen=True):
@@ -165,6 +202,20 @@ class Traffic(Message, frozen=True):
 class Held(Message, frozen=True):
     round: Count
     sha256: Digest
+    channel: Name = DEFAULT_CHANNEL
+
+
+class Position(Message, frozen=True):
+    """How far a device has come with its target in one channel."""
+
+    channel: Name
+    round: Count
+    revision: Count  # Of its place.
+    verified_bytes: Count = 0
+    wire_bytes: Count = 0
+    failure: Text = ""
+    is_on_trial: bool = False  # It has the model and relays it, but `accept_model` runs or, with a failure, said no.
+    proof: Assignment | None = None  # For a coordinator that has lost track of rounds.
 
 
 class Status(Message, frozen=True):
@@ -175,22 +226,25 @@ class Status(Message, frozen=True):
     lan: Nonce = b""  # A digest of its subnet and its router's hardware address.
     upload_limit: Count = 0  # Bytes a second, as is the next.
     coder_speed: Count = 0
-    held: Annotated[tuple[Held, ...], Meta(max_length=8)] = ()  # Newest first.
-    round: Count = 0
-    verified_bytes: Count = 0
-    wire_bytes: Count = 0
-    failure: Text = ""
+    held: Annotated[tuple[Held, ...], Meta(max_length=MAX_LISTED_CHANNELS * REPORTED_MODELS)] = ()  # Newest first.
+    retired_round: Count = 0
+    retired_verified: Count = 0
+    retired_wire: Count = 0
+    retired_failure: Text = ""
     retired_list: Annotated[tuple[msgspec.Raw, ...], Meta(max_length=32)] = ()
     answers: bool = False  # It is the first status since a roll call.
-    proof: Assignment | None = None  # Its target, for a coordinator that has lost track of rounds.
+    retired_proof: Assignment | None = None
     protocol: Count = 1
     version: Annotated[str, Meta(max_length=32)] = ""
     codings: Annotated[tuple[CodingId, ...], Meta(max_length=16)] = ()  # Those that it can decode.
-    revision: Count = 0  # Of its place in `round`.
+    retired_revision: Count = 0
     retired_count: Count = 0
     warning: Text = ""  # A trouble that does not keep it from getting models.
     key_digest: Nonce = b""  # Of the last key message that it accepted, so that a dropped one is sent again.
     traffic: Traffic | None = None
+    positions: Annotated[tuple[Position, ...], Meta(max_length=MAX_LISTED_CHANNELS)] = ()
+    is_partial: bool = False  # A report of progress: its models and positions cover only the channels under way.
+    download_limit: Count = 0
 
 
 class Kind(StrEnum):
@@ -208,6 +262,7 @@ class Kind(StrEnum):
     OLD_ROUND = "old_round"
     BAD_KEY = "bad_key"
     COMMAND = "command"
+    REJECTED = "rejected"
     CLONED = "cloned"
 
 

@@ -7,9 +7,12 @@ from treecast_core.errors import UsageError
 
 ROOT = "coordinator"
 BROKER = "broker"
+DEFAULT_CHANNEL = "default"
 BROKER_TLS_NAME = "broker.treecast.invalid"  # A name of its own lets the broker's address change.
 NAME_PATTERN = r"\A[A-Za-z0-9][A-Za-z0-9_.-]{0,62}\Z"
 MAX_FILE_NAME_BYTES = 255
+# What a device keeps beside a model, so no model can have these names.
+MANIFEST_FILE, METADATA_FILE = ".treecast-manifest", ".treecast-metadata"
 
 BROKER_PORT = 8883
 RELAY_PORT = 7400
@@ -31,6 +34,12 @@ def check_device_id(device: str) -> str:
     if check_name(device, "device id").lower() in (ROOT, BROKER):
         raise UsageError(f"The id {device!r} is reserved. Choose another one.")
     return device
+
+
+def check_channel(channel: object) -> str:
+    if not isinstance(channel, str):
+        raise UsageError(f"A channel is named by text, not by {type(channel).__name__}.")
+    return check_name(channel, "channel name")
 
 
 def is_file_name(name: str) -> bool:
@@ -55,8 +64,8 @@ class Topics:
     def errors(self, device: str) -> str:
         return self._of(device, "errors")
 
-    def _of(self, device: str, channel: str) -> str:
-        return f"treecast/{self.fleet}/devices/{device}/{channel}"
+    def _of(self, device: str, subject: str) -> str:
+        return f"treecast/{self.fleet}/devices/{device}/{subject}"
 
     @staticmethod
     def device_of(topic: str) -> str:

@@ -32,6 +32,10 @@ class Label(Enum):
 class Stale(Untrusted):
     """Properly signed, but older than what the device has accepted."""
 
+    def __init__(self, channel: str, why: str) -> None:
+        super().__init__(why)
+        self.channel = channel
+
 
 def sign(key: Ed25519PrivateKey, label: Label, payload: bytes) -> Signed:
     return Signed(payload, key.sign(label.value + payload))
@@ -66,6 +70,15 @@ def key_digest(key_message: bytes) -> bytes:
     return sha256(key_message).digest()[:4]
 
 
+@dataclass(frozen=True, slots=True)
+class Mark:
+    """The latest assignment that a device has accepted in one channel."""
+
+    round: int = 0
+    revision: int = 0
+    config_sha256: bytes = b""
+
+
 @dataclass
 class Trust:
     """What one host has pinned. Keys, rounds and revisions only move forward."""
@@ -74,9 +87,7 @@ class Trust:
     certificate: bytes
     key: bytes
     generation: int = 0  # Rotations followed since enrolment.
-    round: int = 0
-    revision: int = 0
-    config_sha256: bytes = b""
+    marks: dict[str, Mark] = field(default_factory=dict)  # By channel.
     revoked: dict[bytes, None] = field(default_factory=dict)  # A set that keeps its order.
     key_digest: bytes = b""
 
@@ -97,16 +108,22 @@ class Trust:
         self.key_digest = key_digest(payload)
         return bulletin
 
-    def accept_assignment(self, payload: bytes) -> Target:
-        target = open_assignment(self.key, decode(payload, Assignment))
-        config, place = target.config, target.place
+    def mark(self, channel: str) -> Mark:
+        return self.marks.get(channel, Mark())
+
+    def accept_assignment(self, assignment: Assignment) -> Target:
+        target = open_assignment(self.key, assignment)
+        config, place, mark = target.config, target.place, self.mark(target.config.channel)
         if config.fleet != self.fleet or place.certificate != self.certificate:
             raise Untrusted("the config is for another fleet or another certificate")
-        if (config.round, place.revision) < (self.round, self.revision):
-            raise Stale(f"round {config.round}.{place.revision} is older than round {self.round}.{self.revision}")
-        if config.round == self.round and self.config_sha256 not in (b"", place.config_sha256):
-            raise Stale(f"round {config.round} was already used for another config")
-        self.round, self.revision, self.config_sha256 = config.round, place.revision, place.config_sha256
+        if (config.round, place.revision) < (mark.round, mark.revision):
+            raise Stale(
+                config.channel,
+                f"round {config.round}.{place.revision} is older than round {mark.round}.{mark.revision}",
+            )
+        if config.round == mark.round and mark.config_sha256 not in (b"", place.config_sha256):
+            raise Stale(config.channel, f"round {config.round} was already used for another config")
+        self.marks[config.channel] = Mark(config.round, place.revision, place.config_sha256)
         return target
 
     def is_revoked(self, certificate: bytes) -> bool:

@@ -10,10 +10,12 @@ from msgspec.structs import replace
 
 from treecast_core.protocol.messages import MAX_RATE, MAX_STRIPES, Addresses, Peer, Traffic
 from treecast_core.protocol.trust import Target, Trust
-from treecast_core.relay.content.chunk_file import ChunkFile, FindBase
+from treecast_core.relay.content.chunk_file import ChunkFile
+from treecast_core.relay.content.sources import FindBase
 from treecast_core.relay.events import RelayEvent
 from treecast_core.relay.links import LinkPool
 from treecast_core.relay.receiving.download import Download, DownloadContext
+from treecast_core.relay.receiving.intake import Intake
 from treecast_core.relay.sending.gauge import SAMPLE_SECONDS
 from treecast_core.relay.sending.upload import FindOffer, Upload
 from treecast_core.relay.tempo import Tempo
@@ -52,13 +54,21 @@ class Relay:
         *,
         cache_bytes: int,
         upload_limit: int,
+        download_limit: int = 0,
     ) -> None:
         self.links = LinkPool(transport, trust.is_revoked, self)
         self._tempo = Tempo()
         self.upload = Upload(trust.check_ticket, find_offer, find_base, emit, self._tempo, cache_bytes, upload_limit)
         self._emit = emit
         self._download_context = DownloadContext(
-            self.links, itertools.count(), find_base, WorkerThread(), self.upload, self._tempo, emit
+            self.links,
+            itertools.count(),
+            find_base,
+            WorkerThread(),
+            self.upload,
+            self._tempo,
+            Intake(download_limit),
+            emit,
         )
         self._downloads: list[Download] = []
         self._received_bytes = 0
@@ -73,8 +83,9 @@ class Relay:
     @contextmanager
     def download(self, file: ChunkFile, target: Target, root: Callable[[], Addresses]) -> Iterator[Download]:
         download = Download(self._download_context, file, target, root)
+        if not self._downloads:
+            self._received_bytes, self._received_since = 0, now()
         self._downloads.append(download)
-        self._received_bytes, self._received_since = 0, now()
         self._has_work.set()
         try:
             yield download
@@ -101,7 +112,7 @@ class Relay:
         seconds = max(SAMPLE_SECONDS, now() - self._received_since)
         receive_rate = min(MAX_RATE, int(self._received_bytes / seconds))
         self._received_bytes, self._received_since = 0, now()
-        silent = [name for download in self._downloads for name in download.silent_parents]
+        silent = sorted({name for download in self._downloads for name in download.silent_parents})
         return replace(self.upload.take_sample(), receive_rate=receive_rate, silent_parents=tuple(silent[:MAX_STRIPES]))
 
     # What the links tell us

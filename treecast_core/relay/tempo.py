@@ -19,7 +19,8 @@ SMOOTHING = 0.1
 class Tempo:
     def __init__(self) -> None:
         self.beat = SHORTEST_BEAT
-        self._count = 0
+        self._paces: dict[object, tuple[int, float]] = {}  # For each flow, its chunks so far and the time of one.
+        self._flowing: set[object] = set()
         self.round_trip = self._chunk_seconds = self._delay = 0.0
 
     @property
@@ -27,14 +28,18 @@ class Tempo:
         """Then it is the processor that is behind, and more links would only add to its work."""
         return self._delay > OVERLOAD_SECONDS
 
-    def note_chunks(self, count: int, seconds: float) -> None:
-        """This many chunks have appeared since the round began. A standstill makes us only a little more patient."""
-        measured, standstill = seconds / (count + 1), max(self._chunk_seconds, STANDSTILL_SECONDS)
-        self._chunk_seconds = min(measured, MAX_CHUNK_SECONDS if count != self._count else standstill)
-        self._count = count
+    def note_chunks(self, flow: object, count: int, seconds: float) -> None:
+        """This many chunks have appeared since a round began. A standstill makes us only a little more patient."""
+        count_before, before = self._paces.get(flow, (0, self._chunk_seconds))
+        longest = MAX_CHUNK_SECONDS if count != count_before else max(before, STANDSTILL_SECONDS)
+        self._paces[flow] = count, min(seconds / (count + 1), longest)
+        self._flowing.add(flow)
 
     def tick(self, delay: float, round_trip: float) -> None:
-        """`delay` is how late this tick came."""
+        """`delay` is how late this tick came. Rounds that run at once share the links, so their paces add up."""
+        self._paces, self._flowing = {flow: self._paces[flow] for flow in self._flowing}, set()
+        if self._paces:
+            self._chunk_seconds = 1 / sum(1 / max(seconds, 1e-6) for _, seconds in self._paces.values())
         self.round_trip = round_trip
         self._delay += SMOOTHING * (delay - self._delay)
         self.beat = SHORTEST_BEAT + CHUNKS_PER_BEAT * self._chunk_seconds

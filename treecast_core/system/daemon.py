@@ -1,6 +1,7 @@
 """Runs a service: logs, signals and systemd's notifications."""
 
 import asyncio
+import errno
 import logging
 import os
 import resource
@@ -8,6 +9,7 @@ import signal
 import socket
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 log = logging.getLogger(__name__)
@@ -48,6 +50,18 @@ def run(service: Callable[[], Job]) -> None:
 def return_free_memory() -> None:
     """glibc keeps what a round's buffers used, unless it is asked."""
     _c_function("malloc_trim")(0)
+
+
+def sync_disk_of(path: Path) -> None:
+    """Flushes the whole file system. For a folder of many files, that is far quicker than flushing each."""
+    fd = os.open(path, os.O_RDONLY)
+    try:
+        if (result := _c_function("syncfs")(fd)) is None:
+            os.sync()
+        elif result:
+            raise OSError(errno.EIO, "the disk could not write what it was given", str(path))
+    finally:
+        os.close(fd)
 
 
 def die_with_parent(stop: signal.Signals) -> Callable[[], None]:

@@ -3,6 +3,7 @@
 import errno
 import fcntl
 import os
+import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -63,6 +64,24 @@ def sync(path: Path) -> None:
         os.close(fd)
 
 
+def allocate(fd: int, size: int) -> None:
+    """Gives the file this size, and reserves its space where the disk can."""
+    try:
+        os.posix_fallocate(fd, 0, size)
+    except OSError as error:
+        if error.errno not in (errno.EOPNOTSUPP, errno.EINVAL):  # The disk cannot reserve, or the file is empty.
+            raise
+    os.ftruncate(fd, size)
+
+
+def remove(path: Path) -> None:
+    """A file, a link or a whole folder, if there is one."""
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
+
+
 @contextmanager
 def _where_kept() -> Iterator[None]:
     try:
@@ -72,7 +91,7 @@ def _where_kept() -> Iterator[None]:
             raise
 
 
-def set_mode(path: Path | int, mode: int) -> None:
+def set_mode(path: Path | bytes | int, mode: int) -> None:
     """On a disk that keeps no modes, its mount options decide."""
     with _where_kept():
         os.chmod(path, mode)

@@ -17,7 +17,7 @@ MAX_SETTINGS_BYTES = 64 << 10
 MAX_NESTING = 8
 NO_BREAK_SPACE = "\u00a0".encode()
 HOSTED_PUBLISH_RATE = 100  # AWS IoT discards what one connection publishes beyond this in a second.
-PAYLOAD_SHARE = 0.96  # The rest of an upload limit goes to TLS, TCP and IP headers.
+PAYLOAD_SHARE = 0.96  # The rest of a limit goes to TLS, TCP and IP headers.
 
 Mbit = Annotated[float, Meta(ge=0.01, le=1e6)]
 PortOrOff = Annotated[int, Meta(ge=0, le=65535)]
@@ -63,7 +63,7 @@ def check_host(host: str, key: str) -> None:
 
 
 def payload_rate(limit_mbit: float | None) -> int:
-    """An upload limit in bytes of payload a second; 0 means none."""
+    """A limit in bytes of payload a second; 0 means none."""
     return int((limit_mbit or 0) * 1e6 / 8 * PAYLOAD_SHARE)
 
 

@@ -1,23 +1,24 @@
-"""One round's file on this host: which chunks are verified, and their way to and from the disk."""
+"""One round's file or folder on this host: which chunks are verified, and their way to and from the disk."""
 
 import asyncio
 import hashlib
-import os
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass
 from enum import Enum, auto
 from pathlib import Path
 
+from treecast_core.errors import Untrusted
 from treecast_core.protocol.messages import Coding, RoundConfig
-from treecast_core.relay.content import chunks, coding
-from treecast_core.system.daemon import wait_for
+from treecast_core.protocol.names import MANIFEST_FILE
+from treecast_core.relay.content import chunks, coding, folders
+from treecast_core.relay.content.manifest import Manifest
+from treecast_core.relay.content.sources import OnDisk, Source, Stream
+from treecast_core.system.daemon import sync_disk_of, wait_for
 from treecast_core.system.disk import Disk
 from treecast_core.system.files import sync
 
 WRITE_BATCH_BYTES = 512 << 10
 WRITE_DELAY_SECONDS = 0.25
-MAX_UNWRITTEN_BYTES = 4 << 20
 SYNC_EVERY_BYTES = 32 << 20  # Syncing as we go keeps the last sync short.
 
 
@@ -36,17 +37,17 @@ class Unavailable(Enum):
     GONE = auto()
 
 
-FindBase = Callable[[bytes], Path | None]
-
-
 class ChunkFile:
-    def __init__(self, config: RoundConfig, path: Path, disk: Disk) -> None:
+    def __init__(self, config: RoundConfig, path: Path, disk: Disk, *, is_packed: bool = False) -> None:
+        """With `is_packed`, a folder's stream is in the one file at `path`, as on the root."""
         self.config = config
         self.path = path  # It changes only on the disk's thread, so a rename never races with a load.
         self.hashes: bytes | None = None
+        self.manifest: Manifest | None = None  # A folder's comes with the hash list, or from the disk before it.
         self.everything = chunks.everything(config.chunks)
         self.have = 0
-        self._disk = disk
+        self._disk, self._is_packed = disk, is_packed
+        self._is_laid_out = False
         self._unwritten: dict[int, bytes] = {}
         self._found_on_disk: bytes | None = None
         self._write_due = asyncio.Event()
@@ -65,8 +66,24 @@ class ChunkFile:
         return min(self.config.size, self.have.bit_count() * self.config.chunk_size)
 
     @property
-    def is_congested(self) -> bool:
-        return len(self._unwritten) * self.config.chunk_size >= MAX_UNWRITTEN_BYTES
+    def unwritten_bytes(self) -> int:
+        return len(self._unwritten) * self.config.chunk_size
+
+    def unreserved_bytes(self) -> int:
+        """The space that it has yet to take. A folder takes all of it at the first write."""
+        return folders.disk_bytes(self.path, self.manifest) if self.manifest and not self.path.exists() else 0
+
+    def accept_manifest(self, compressed: bytes) -> bool:
+        """Returns whether we now have the signed manifest, or need none."""
+        if self.manifest is None and self.config.manifest_sha256:
+            try:
+                manifest = folders.parse(compressed)
+            except Untrusted:
+                return False
+            if (manifest.sha256, manifest.size) != (self.config.manifest_sha256, self.config.size):
+                return False
+            self.manifest = manifest
+        return True
 
     def accept_hashes(self, hashes: bytes) -> bool:
         """Returns whether that is the signed hash list."""
@@ -97,7 +114,7 @@ class ChunkFile:
     def add(self, index: int, data: bytes) -> None:
         self._unwritten[index] = data
         self.have |= 1 << index
-        if len(self._unwritten) * self.config.chunk_size >= WRITE_BATCH_BYTES or not self.missing:
+        if self.unwritten_bytes >= WRITE_BATCH_BYTES or not self.missing:
             self._write_due.set()
 
     def discard(self, index: int) -> None:
@@ -117,7 +134,7 @@ class ChunkFile:
                     syncing = None
                 if not syncing and self.verified_bytes - synced >= SYNC_EVERY_BYTES:
                     synced = self.verified_bytes
-                    syncing = asyncio.ensure_future(asyncio.to_thread(sync, self.path))
+                    syncing = asyncio.ensure_future(asyncio.to_thread(self.sync))
             if syncing:
                 await syncing
         finally:
@@ -130,34 +147,46 @@ class ChunkFile:
             for index in batch:
                 del self._unwritten[index]
 
-    def _write(self, batch: dict[int, bytes]) -> None:
-        with self.path.open("r+b") as file:
-            for index, data in batch.items():
-                file.seek(index * self.config.chunk_size)
-                file.write(data)
+    def sync(self) -> None:
+        sync(self.path) if self.manifest is None else sync_disk_of(self.path)
 
-    async def load(self, indexes: Sequence[int], how: Coding | None, base: Path | None) -> list[CodedChunk | None]:
+    def _write(self, batch: dict[int, bytes]) -> None:
+        if self.manifest is None:
+            with self.path.open("r+b") as file:
+                for index, data in batch.items():
+                    file.seek(index * self.config.chunk_size)
+                    file.write(data)
+            return
+        if not self._is_laid_out:
+            self.path.with_name(MANIFEST_FILE).write_bytes(self.manifest.compressed)  # For a restart.
+            folders.lay_out(self.path, self.manifest)
+            self._is_laid_out = True
+        for index, data in batch.items():
+            folders.write(self.path, self.manifest, index * self.config.chunk_size, data)
+
+    async def load(self, indexes: Sequence[int], how: Coding | None, base: Source | None) -> list[CodedChunk | None]:
         """Reads, verifies and codes chunks. None stands for one that has gone bad."""
-        in_memory = [self._unwritten.get(index) for index in indexes]
+        known = [(index, self._unwritten.get(index)) for index in indexes]
 
         def read() -> list[CodedChunk | None]:
-            with ExitStack() as files:
-                fd = files.enter_context(self.path.open("rb", buffering=0)).fileno()
-                base_fd = files.enter_context(base.open("rb", buffering=0)).fileno() if base else None
-                return [self._load_one(fd, *known, how, base_fd) for known in zip(indexes, in_memory, strict=True)]
+            own = Stream(OnDisk(self.path), None if self._is_packed else self.manifest)
+            return [self._load_one(own, index, data, how, base) for index, data in known]
 
         return await self._disk.run(read)
 
     def _load_one(
-        self, fd: int, index: int, data: bytes | None, how: Coding | None, base_fd: int | None
+        self, own: Stream, index: int, data: bytes | None, how: Coding | None, base: Source | None
     ) -> CodedChunk | None:
-        offset, length = index * self.config.chunk_size, self.config.chunk_length(index)
+        length = self.config.chunk_length(index)
         if data is None:
-            data = os.pread(fd, length, offset)
+            data = own.read(index * self.config.chunk_size, length)
             if not self.is_genuine(index, data):
                 return None
-        if how:
-            base = None if base_fd is None else coding.read_base(base_fd, how, offset, length)
-            if len(coded := coding.encode(data, how.width, base)) < length:
-                return CodedChunk(how.tag, coded)
+        if how and len(coded := coding.encode(data, how.width, self.read_base(index, how, base))) < length:
+            return CodedChunk(how.tag, coded)
         return CodedChunk(b"", data)
+
+    def read_base(self, index: int, how: Coding, base: Source | None) -> bytes | None:
+        """The base's counterpart of this chunk. It blocks."""
+        offset, length = index * self.config.chunk_size, self.config.chunk_length(index)
+        return Stream(base, self.manifest).read_as_base(how, offset, length) if base else None

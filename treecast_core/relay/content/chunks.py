@@ -1,14 +1,15 @@
 """Cutting a file into chunks. A set of chunks is an integer with one bit for each."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from hashlib import sha256
 from pathlib import Path
-from typing import BinaryIO
 
 from treecast_core.protocol.messages import MAX_CHUNK_BYTES, MIN_CHUNK_BYTES
+from treecast_core.relay.content import sources
+from treecast_core.relay.content.manifest import Manifest, model_sha256
 
 HASH_BYTES = 32
 MIN_CODED_CHUNK_BYTES = 32 << 10  # Below this, the coder's tables eat into its gain.
@@ -26,23 +27,25 @@ class Digests:
     chunks: bytes  # The hash list: each chunk's SHA-256, in order.
 
 
-def digest(source: BinaryIO, chunk_size: int, copy: Callable[[bytes], object] | None = None) -> Digests:
-    """Every byte is hashed twice, so a second core takes one of the two."""
+def block_bytes(chunk_size: int) -> int:
+    return MAX_CHUNK_BYTES // chunk_size * chunk_size
+
+
+def digest(blocks: Iterable[bytes], chunk_size: int, manifest: Manifest | None = None) -> Digests:
+    """Each block but the last holds whole chunks. Every byte is hashed twice, so a second core takes one of the two."""
     whole, chunks = sha256(), bytearray()
     with ThreadPoolExecutor(1) as other_core:
-        while block := source.read(MAX_CHUNK_BYTES // chunk_size * chunk_size):
+        hashing = other_core.submit(whole.update, b"")
+        for block in blocks:
+            hashing.result()
             hashing, view = other_core.submit(whole.update, block), memoryview(block)
             for start in range(0, len(block), chunk_size):
                 chunks += sha256(view[start : start + chunk_size]).digest()
-            if copy:
-                copy(block)
-            hashing.result()
-    return Digests(whole.digest(), bytes(chunks))
+    return Digests(model_sha256(whole.digest(), manifest), bytes(chunks))
 
 
-def digest_file(path: Path, chunk_size: int) -> Digests:
-    with path.open("rb") as source:
-        return digest(source, chunk_size)
+def digest_model(path: Path, chunk_size: int, manifest: Manifest | None) -> Digests:
+    return digest(sources.blocks(path, manifest, block_bytes(chunk_size)), chunk_size, manifest)
 
 
 def hash_at(hashes: bytes, index: int) -> bytes:

@@ -3,18 +3,17 @@
 Subtract the base, sort the bytes into planes (all first bytes of each number, then all second bytes, ...) and give
 each plane its own Huffman table. Between rounds the high planes hardly change, so they all but vanish. If the
 lowest plane follows from the base, a table that foretells it comes last, and the plane holds only the misses.
+A chunk that equals its base takes no bytes at all.
 """
 
-import os
 import random
 import time
 import zlib
-from bisect import bisect_right
 from collections import Counter
 from functools import lru_cache
 
 from treecast_core.errors import Untrusted
-from treecast_core.protocol.messages import BYTE_PLANES, Coding
+from treecast_core.protocol.messages import BYTE_PLANES
 
 KNOWN_CODINGS = (BYTE_PLANES,)
 RAW_DEFLATE = -15
@@ -26,6 +25,10 @@ DRIFT_SHARE = 0.25
 
 
 def encode(chunk: bytes, width: int, base: bytes | None = None) -> bytes:
+    if chunk == base:
+        return b""
+    if not width:
+        return chunk
     chunk = chunk if base is None else _subtract(chunk, base)
     planes = [chunk[plane::width] for plane in range(width)]
     if base and width > 1 and _drifts(planes[0]):
@@ -40,6 +43,10 @@ def encode(chunk: bytes, width: int, base: bytes | None = None) -> bytes:
 
 def decode(coded: bytes, length: int, width: int, base: bytes | None = None) -> bytes:
     """Raises Untrusted for bytes that no encoder makes, whatever its base."""
+    if base is not None and not coded:
+        return base
+    if not width:
+        raise Untrusted("the chunk is coded, although its coding has no planes")
     longest = length + (TABLE_BYTES if base and width > 1 else 0)
     inflater = zlib.decompressobj(RAW_DEFLATE)
     try:
@@ -104,14 +111,6 @@ def _bytes(number: int, length: int) -> bytes:
 def _bias(length: int) -> int:
     """Half of each byte's range, so that a small negative difference borrows nothing from the byte above."""
     return _number(bytes([UNCHANGED]) * length)
-
-
-def read_base(fd: int, coding: Coding, offset: int, length: int) -> bytes:
-    """The base's bytes that line up with the file's at `offset`. Beyond its ends it reads as zeros."""
-    shifts = ((0, 0), *coding.shifts)
-    start = offset + shifts[bisect_right(shifts, offset, key=lambda entry: entry[0]) - 1][1]
-    before = min(length, max(0, -start))
-    return (bytes(before) + os.pread(fd, length - before, max(0, start))).ljust(length, b"\0")
 
 
 def measure_speed(*, encoding: bool) -> int:

@@ -13,10 +13,12 @@ from treecast_core.protocol.messages import Addresses, Kind, Peer
 from treecast_core.protocol.names import ROOT
 from treecast_core.protocol.trust import Target
 from treecast_core.relay.content import chunks
-from treecast_core.relay.content.chunk_file import ChunkFile, CodedChunk, FindBase
+from treecast_core.relay.content.chunk_file import ChunkFile, CodedChunk
+from treecast_core.relay.content.sources import FindBase
 from treecast_core.relay.events import BaseSuspected, Fault, ParentFellSilent, RelayEvent
 from treecast_core.relay.links import LinkPool
 from treecast_core.relay.receiving.decoder import Decoder, Failure
+from treecast_core.relay.receiving.intake import WINDOW_BYTES, Intake
 from treecast_core.relay.receiving.pulls import Pulls
 from treecast_core.relay.receiving.subscriptions import Action, Ask, Dial, Leave, Subscriptions
 from treecast_core.relay.tempo import Tempo
@@ -27,10 +29,9 @@ from treecast_core.relay.wire.link import Link
 from treecast_core.system.daemon import now
 from treecast_core.system.worker import Worker
 
-WINDOW_BYTES = 8 << 20  # For all stripes together. It fills 500 Mbit/s at a round trip of 100 ms.
 # Waking another thread costs half as much as decoding a chunk, so those that no child waits for go in batches.
 DECODE_BATCH_BYTES = 512 << 10
-NEIGHBOUR_SHARE = 1 / 16  # Of that window, for a source that pushes nothing.
+NEIGHBOUR_SHARE = 1 / 16  # Of the download's credit, for a source that pushes nothing.
 MAX_NEIGHBOUR_STREAMS = 32
 LAST_TICKS = 4  # This near the end, every packet is read at once.
 
@@ -59,6 +60,7 @@ class DownloadContext:
     worker: Worker
     upload: Sender
     tempo: Tempo
+    intake: Intake
     emit: Callable[[RelayEvent], None]
 
 
@@ -67,6 +69,7 @@ class _Stream:
     id: int
     link: Link
     window: ReceiveWindow
+    share: float = NEIGHBOUR_SHARE
     is_open: bool = True
     batch: ReadBatch = field(default_factory=ReadBatch)
 
@@ -78,14 +81,14 @@ class Download:
         self.wire_bytes = 0
         self.silent_parents: list[str] = []
         self._links, self._stream_ids, self._emit = context.links, context.stream_ids, context.emit
-        self._upload, self._tempo = context.upload, context.tempo
+        self._upload, self._tempo, self._intake = context.upload, context.tempo, context.intake
         self._file, self._target, self._root_addresses = file, target, root
         self._subscriptions = Subscriptions(file, self._links, target.place)
         self._began = now()
         max_pulled, rng = WINDOW_BYTES // file.config.chunk_size, random.Random(random.random())
         self._pulls = Pulls(file, max_pulled, context.tempo, self._began, rng)
         self._verified_bytes = self._verified_at_tick = 0
-        self._decoder = Decoder(file.config, file.is_genuine, context.find_base, context.worker)
+        self._decoder = Decoder(file, context.find_base, context.worker)
         self._streams: dict[str, _Stream] = {}  # By source.
         self._former: dict[str, _Stream] = {}  # What was already on its way when we left a parent is still of use.
         self._undecoded: deque[tuple[_Stream, frames.Chunk]] = deque()
@@ -93,6 +96,7 @@ class Download:
         self._decoding = 0  # How many chunks the worker has.
         self._is_decode_urgent = False
         self._is_closed = False
+        self._intake.add(file)
 
     async def run(self) -> None:
         """Returns when every chunk is verified and written. Raises OSError if the disk fails."""
@@ -116,6 +120,7 @@ class Download:
 
     def close(self) -> None:
         self._is_closed = True
+        self._intake.remove(self._file)
         self._apply([Leave(peer) for peer in self._streams])
 
     # Acting
@@ -136,11 +141,12 @@ class Download:
         if not (stream := self._streams.get(ask.peer)):
             if not (link := self._links.get(ask.peer)):
                 return
-            link.reader.limit = frames.MAX_DATA_FRAME
+            longest = frames.MAX_FOLDER_FRAME if self._file.config.manifest_sha256 else frames.MAX_DATA_FRAME
+            link.reader.limit = max(link.reader.limit, longest)
             stream = self._streams[ask.peer] = _Stream(next(self._stream_ids), link, ReceiveWindow(0))
         file, place = self._file, self._target.place
-        stream.window.size = int(WINDOW_BYTES * max(NEIGHBOUR_SHARE, ask.chunks.bit_count() / file.config.chunks))
-        stream.window.grant()
+        stream.share = max(NEIGHBOUR_SHARE, ask.chunks.bit_count() / file.config.chunks)
+        self._widen_credit(stream)
         wanted = self._pulls.subscribe(ask.peer, ask.chunks & file.wanted, stream.link.round_trip, again=ask.again)
         request = frames.Subscribe(
             stream.id,
@@ -165,7 +171,7 @@ class Download:
 
     @property
     def _is_backed_up(self) -> bool:
-        return self._file.is_congested or len(self._undecoded) > self._batch_chunks
+        return self._intake.is_held_back(self._file, now()) or len(self._undecoded) > self._batch_chunks
 
     @property
     def _may_pull(self) -> bool:
@@ -202,7 +208,7 @@ class Download:
             case frames.News() if stream.is_open:
                 self._on_news(link.peer, frame)
             case frames.Hashes() if stream.is_open and self._file.hashes is None:
-                self._on_hashes(link.peer, frame.hashes)
+                self._on_hashes(link.peer, frame)
             case frames.Decline() if stream.is_open:
                 self._apply(self._subscriptions.give_up(link.peer, now()))
 
@@ -216,11 +222,12 @@ class Download:
                 self._pulls.pull_from(peer, now())
             self._send_requests()
 
-    def _on_hashes(self, peer: str, hashes: bytes) -> None:
-        self.wire_bytes += len(hashes)
+    def _on_hashes(self, peer: str, frame: frames.Hashes) -> None:
+        self._count(len(frame.hashes) + len(frame.manifest))
         wanted = self._file.wanted
-        if not self._file.accept_hashes(hashes):
-            self._apply(self._subscriptions.give_up(peer, now(), Kind.BAD_CHUNK, "its hash list is not the signed one"))
+        if not (self._file.accept_manifest(frame.manifest) and self._file.accept_hashes(frame.hashes)):
+            detail = "its hash list or manifest is not the signed one"
+            self._apply(self._subscriptions.give_up(peer, now(), Kind.BAD_CHUNK, detail))
             return
         self._subscriptions.forgive_delay(now())
         if self._file.wanted != wanted:  # Now we know which of the chunks on disk are good.
@@ -234,7 +241,7 @@ class Download:
             if stream.is_open:
                 raise Untrusted("it sent more than its credit")
             return
-        self.wire_bytes += len(frame.data)
+        self._count(len(frame.data))
         peer = stream.link.peer
         was_pulled = self._pulls.on_chunk(peer, frame.index, now())
         if not self._is_of_use(stream, frame):
@@ -250,16 +257,22 @@ class Download:
             self._pulls.pull_from(peer, now())
             self._send_requests()
 
+    def _count(self, size: int) -> None:
+        self.wire_bytes += size
+        self._intake.on_received(size, now())
+
     def _is_of_use(self, stream: _Stream, frame: frames.Chunk) -> bool:
         file = self._file
         if file.hashes is None or file.has(frame.index) or frame.coding in self._decoder.refused:
             return False
-        return stream.is_open or not (file.is_congested or stream.link.peer in self._subscriptions.liars)
+        return stream.is_open or not (
+            self._intake.is_congested(self._file) or stream.link.peer in self._subscriptions.liars
+        )
 
     def _decode(self, *, is_urgent: bool = False) -> None:
         """A chunk may decode to a thousand times its size, so one batch runs at a time, and none if the disk lags."""
         self._is_decode_urgent |= is_urgent and bool(self._undecoded)
-        if self._decoding or not self._undecoded or self._file.is_congested:
+        if self._decoding or not self._undecoded or self._intake.is_congested(self._file):
             return
         if self._is_decode_urgent or len(self._undecoded) >= min(self._batch_chunks, self._file.missing.bit_count()):
             self._decoding = min(self._batch_chunks, len(self._undecoded))
@@ -299,9 +312,13 @@ class Download:
         stream.window.consume(frame.cost)
         self._grant(stream)
 
+    def _widen_credit(self, stream: _Stream) -> bool:
+        stream.window.size = max(1, int(stream.share * self._intake.window(stream.link.round_trip)))
+        return stream.window.grant()
+
     def _grant(self, stream: _Stream) -> None:
         """While the disk is behind, sources get no new credit, and so our memory stays flat."""
-        if stream.is_open and not self._file.is_congested and stream.window.grant():
+        if stream.is_open and not self._intake.is_held_back(self._file, now()) and self._widen_credit(stream):
             stream.link.send(frames.Credit(stream.id, stream.window.granted))
 
     def _on_written(self) -> None:
@@ -317,11 +334,12 @@ class Download:
         lately, self._verified_at_tick = self._verified_bytes - self._verified_at_tick, self._verified_bytes
         is_ending = file.config.size - file.verified_bytes < LAST_TICKS * lately
         for peer, stream in self._streams.items():
+            self._grant(stream)
             subscriptions.on_heard(peer, stream.link.last_heard, stream.link.round_trip)
             if stream.batch.tick(stream.window.received, is_urgent=is_ending):
                 stream.link.wake_after(stream.batch.size)
         if lately:
-            subscriptions.on_progress(lately, int(self._verified_bytes / self._seconds), time)
+            subscriptions.on_progress(lately / self._intake.share, int(self._verified_bytes / self._seconds), time)
         if we_were_late or self._is_backed_up:
             subscriptions.forgive_delay(time)
         self._apply(subscriptions.tick(time))

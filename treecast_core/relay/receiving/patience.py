@@ -71,7 +71,7 @@ class Timers:
     last_heard: float
     paid_until: float  # Each verified chunk pays for some waiting. Heartbeats pay for none.
 
-    def progress(self, size: int, expected_rate: float, now: float) -> None:
+    def progress(self, size: float, expected_rate: float, now: float) -> None:
         self.paid_until = min(now, self.paid_until + size / max(TRICKLE_RATE, expected_rate * TRICKLE_SHARE))
 
     def reset(self, now: float) -> None:

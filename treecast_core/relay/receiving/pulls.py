@@ -140,7 +140,7 @@ class Pulls:
             else:
                 source.overdue = source.asked_before(now - QUICK_BEATS * beat) if is_ending else 0
         self._rarities = ~twice, ~thrice, -1
-        self._tempo.note_chunks(max(self._frontier, count - (missing & ~once).bit_count()), now - self._began)
+        self._tempo.note_chunks(self, max(self._frontier, count - (missing & ~once).bit_count()), now - self._began)
 
     def _judge_hunger(self, overtaken: int, now: float, *, is_held_up: bool) -> None:
         on_time = 0

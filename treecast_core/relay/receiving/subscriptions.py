@@ -179,8 +179,11 @@ class Subscriptions:
         if parent := self._parents.get(name):
             parent.has_answered = True
 
-    def on_progress(self, size: int, rate: int, now: float) -> None:
-        """While chunks come from anywhere, no parent has stalled us. `rate` is the download's so far."""
+    def on_progress(self, size: float, rate: int, now: float) -> None:
+        """While chunks come from anywhere, no parent has stalled us. `rate` is the download's so far.
+
+        A plan counts on whole links, so `size` is what would have come if no other download shared them.
+        """
         self._rate, self._best_rate = rate, max(self._best_rate, rate)
         for parent in self._parents.values():
             parent.timers.progress(size, self._place.rate or self._best_rate, now)

@@ -7,7 +7,8 @@ from itertools import islice
 
 from treecast_core.errors import is_shortage
 from treecast_core.relay.content import chunks
-from treecast_core.relay.content.chunk_file import ChunkFile, CodedChunk, FindBase
+from treecast_core.relay.content.chunk_file import ChunkFile, CodedChunk
+from treecast_core.relay.content.sources import FindBase
 from treecast_core.relay.events import ChunkDamaged
 from treecast_core.relay.sending.streams import SendStream
 from treecast_core.relay.wire.frames import CHUNK_OVERHEAD_BYTES

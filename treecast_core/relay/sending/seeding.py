@@ -95,7 +95,7 @@ class Seeding:
 
     def tick(self, planned: Mapping[Taker, int], now: float) -> None:
         """`planned` has every taker, with the chunks that the plan has yet to push to it."""
-        self._tempo.note_chunks(self._sent, now - self._began)
+        self._tempo.note_chunks(self, self._sent, now - self._began)
         beat = self._tempo.beat
         for history in (self._lead_frontier, self._lag_frontier):
             history.note(self._frontier, now)
@@ -122,10 +122,10 @@ class Seeding:
         elif not (awaited and self._has_takers):
             self.offered |= self._everything & ~self._unsent
 
-    def take_stalled(self, taker: Taker, now: float) -> bool:
-        """Whether a relay has fallen silent with first copies. It says so once."""
+    def take_stalled(self, taker: Taker, now: float, link_heard_at: float = -math.inf) -> bool:
+        """Whether a relay has fallen silent with first copies, in its other rounds too. It says so once."""
         patience = SILENT_BEATS * self._tempo.beat + taker.round_trip
-        if self.offered or now - max(taker.heard_at, next(iter(taker.sole.values()), now)) < patience:
+        if self.offered or now - max(taker.heard_at, link_heard_at, next(iter(taker.sole.values()), now)) < patience:
             return False
         taker.heard_at, taker.fell_silent_at = math.inf, now
         return True

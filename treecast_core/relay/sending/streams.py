@@ -150,7 +150,8 @@ class SendStream:
             return None
         if self.owes_hashes and terms.file.hashes is not None:
             self.has_sent_hashes = True
-            return Hashes(self.request.stream, terms.file.hashes)
+            manifest = b"" if terms.file.manifest is None else terms.file.manifest.compressed
+            return Hashes(self.request.stream, terms.file.hashes, manifest)
         if not self.has_credit or not (ready := first_ready(self)):
             return None
         index, chunk = ready

@@ -8,8 +8,9 @@ from dataclasses import dataclass
 from treecast_core.errors import Untrusted
 from treecast_core.protocol.messages import Coding, Place, Signed, Traffic
 from treecast_core.protocol.names import ROOT
-from treecast_core.relay.content.chunk_file import ChunkFile, CodedChunk, FindBase, Unavailable
+from treecast_core.relay.content.chunk_file import ChunkFile, CodedChunk, Unavailable
 from treecast_core.relay.content.coding import KNOWN_CODINGS
+from treecast_core.relay.content.sources import FindBase
 from treecast_core.relay.events import BaseSuspected, ChunkDamaged, RelayEvent, RelayStalled
 from treecast_core.relay.sending.gauge import Gauge, Reading
 from treecast_core.relay.sending.loader import ChunkCache, Loader
@@ -41,7 +42,7 @@ class Offer:
         return place.config_sha256 == self.config_sha256 and (self.is_local(place) or not self.is_metered)
 
 
-FindOffer = Callable[[int], Offer | Unavailable]
+FindOffer = Callable[[Place], Offer | Unavailable]
 
 
 class Upload:
@@ -159,7 +160,7 @@ class Upload:
             place = self._check_ticket(stream.request.ticket, link.certificate)
         except Untrusted:
             return  # It gets nothing, but it may be honest, and ahead of us in a key rotation.
-        offer = self._find_offer(place.round)
+        offer = self._find_offer(place)
         # Each stream that is served costs memory, and no child needs two for one round.
         is_second = any(other.file and other.file.config.round == place.round for other in queue.streams.values())
         if isinstance(offer, Offer) and offer.admits(place) and not is_second:
@@ -284,7 +285,7 @@ class Upload:
         for stream, queue in self._queue_of.items():
             if stream.terms and stream.seeding:
                 seeding, taker = stream.seeding
-                if stream.to_push and seeding.take_stalled(taker, time):
+                if stream.to_push and seeding.take_stalled(taker, time, self._link_of[queue].last_heard):
                     self._emit(RelayStalled(stream.terms.place.round, self._link_of[queue].peer))
                 planned.setdefault(seeding, {})[taker] = stream.to_push
         self._seedings = {number: each for number, each in self._seedings.items() if each in planned}

@@ -11,12 +11,22 @@ import msgspec
 from msgspec import Meta
 
 from treecast_core.errors import Untrusted
-from treecast_core.protocol.messages import MAX_CHUNK_BYTES, MAX_CHUNKS, Count, Message, Nonce, Signed
+from treecast_core.protocol.messages import (
+    MAX_CHANNELS,
+    MAX_CHUNK_BYTES,
+    MAX_CHUNKS,
+    MAX_MANIFEST_BYTES,
+    Count,
+    Message,
+    Nonce,
+    Signed,
+)
 
 HEARTBEAT_SECONDS = 0.2
 MAX_CONTROL_FRAME = 64 << 10
 MAX_DATA_FRAME = MAX_CHUNK_BYTES + 64  # Allowed only from a peer that we asked for chunks.
-MAX_STREAMS = 64  # In each direction of a link.
+MAX_FOLDER_FRAME = MAX_DATA_FRAME + MAX_MANIFEST_BYTES  # The same, for a folder.
+MAX_STREAMS = 2 * MAX_CHANNELS  # In each direction of a link.
 CHUNK_OVERHEAD_BYTES = 256  # What Python spends on a chunk, which matters for those that code to almost nothing.
 
 Bitmap = Annotated[bytes, Meta(max_length=MAX_CHUNKS // 8)]  # A set of chunks.
@@ -74,6 +84,7 @@ class Heartbeat(Message, frozen=True, tag=4):
 class Hashes(Message, frozen=True, tag=5):
     stream: Count
     hashes: bytes
+    manifest: bytes = b""
 
 
 class Chunk(Message, frozen=True, tag=6):
