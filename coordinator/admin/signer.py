@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+from nacl.signing import SigningKey
 
 from coordinator.settings import credentials
 from treecast_core.errors import TreecastError, Untrusted, UsageError
@@ -19,13 +19,13 @@ class _Stored(Message, frozen=True):
 
 class Signer:
     def __init__(self, stored: _Stored) -> None:
-        self._stored, self._key = stored, Ed25519PrivateKey.from_private_bytes(stored.private_key)
-        self.public_key = self._key.public_key().public_bytes_raw()
+        self._stored, self._key = stored, SigningKey(stored.private_key)
+        self.public_key = bytes(self._key.verify_key)
 
     @staticmethod
     def generate() -> "Signer":
-        key = Ed25519PrivateKey.generate()
-        return Signer(_Stored(key.private_bytes_raw(), key.public_key().public_bytes_raw(), ()))
+        key = SigningKey.generate()
+        return Signer(_Stored(bytes(key), bytes(key.verify_key), ()))
 
     @staticmethod
     def load(folder: Path) -> "Signer":
