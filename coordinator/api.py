@@ -85,7 +85,7 @@ class Delivery:
 
     def cancel(self) -> None:
         """Stops the round. Devices that already have the model keep it."""
-        control.call(self._folder, control.Cancel(self.round), int)
+        control.call(self._folder, control.Cancel(self.round), control.Cancelled)
 
     def _watch(self, until: int = 0, seconds: float = 0, *, names: bool = False) -> control.RoundProgress:
         return control.call(self._folder, control.Watch(self.round, until, seconds, names), control.RoundProgress)

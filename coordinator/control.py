@@ -5,7 +5,7 @@ import socket
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Any, Literal, TypeVar
 
 import msgspec
 
@@ -15,6 +15,13 @@ from treecast_core.protocol.names import DEFAULT_CHANNEL
 SOCKET_FILE = "control.sock"
 MAX_REQUEST_BYTES = 16 << 20
 REPLY_SECONDS = 30
+OTHER_RELEASE = (
+    "`treecast serve` and this program are of different releases. Restart the one that ran before the upgrade."
+)
+
+
+class _Request(msgspec.Struct, tag=True, forbid_unknown_fields=True):
+    """After an upgrade the ends may differ, and a field that was ignored could send a model to the wrong devices."""
 
 
 class Selection(msgspec.Struct, frozen=True):
@@ -34,7 +41,7 @@ class Selection(msgspec.Struct, frozen=True):
         return self.labels <= other.labels and all(not ours or (theirs and theirs <= ours) for ours, theirs in pairs)
 
 
-class Publish(msgspec.Struct, tag=True):
+class Publish(_Request, tag="Start"):
     """The open file travels beside it, so `serve` needs no right to read the user's folders.
 
     For a folder, that is a pipe that brings its stream.
@@ -50,7 +57,7 @@ class Publish(msgspec.Struct, tag=True):
     channel: str = DEFAULT_CHANNEL
     standing: bool = False
     metadata: bytes = b""
-    expires: Annotated[float, msgspec.Meta(gt=0, le=1e10)] | None = None
+    expires: float | None = None
     manifest: bytes = b""
 
 
@@ -65,7 +72,7 @@ class Started(msgspec.Struct):
     trees: list[dict[str, str]]  # Only in a dry run.
 
 
-class Watch(msgspec.Struct, tag=True):
+class Watch(_Request):
     """Answered as soon as `until` devices hold the file, or after `seconds`."""
 
     round: int
@@ -86,24 +93,30 @@ class RoundProgress(msgspec.Struct):
     missing: dict[str, str]
 
 
-class Cancel(msgspec.Struct, tag=True):
+class Cancel(_Request):
     round: int | None = None
     channel: str | None = None
 
 
-class RemoveChannel(msgspec.Struct, tag=True):
+class Cancelled(msgspec.Struct):
+    round: int
+    channel: str
+    was_standing: bool
+
+
+class RemoveChannel(_Request):
     channel: str
 
 
-class Describe(msgspec.Struct, tag=True):
+class Describe(_Request):
     channel: str | None = None  # Only this one.
 
 
-class Reload(msgspec.Struct, tag=True):
+class Reload(_Request):
     """The folder has changed. The answer is whether the broker has taken that in too."""
 
 
-class Flush(msgspec.Struct, tag=True):
+class Flush(_Request):
     """The registry is about to be read."""
 
 
@@ -201,11 +214,16 @@ def call(
                 reply = msgspec.msgpack.decode(stream.read(), type=Reply)
     except PermissionError as error:
         raise UsageError(f"Cannot use {folder}: {reason(error)}. Join the group that owns it, or use sudo.") from None
-    except (OSError, msgspec.DecodeError):
+    except msgspec.DecodeError:
+        raise NotServing(f"`treecast serve` in {folder} gave no answer. If it was upgraded, restart it.") from None
+    except OSError:
         raise NotServing(f"`treecast serve` is not running in {folder}. Start it, or give its folder.") from None
     if reply.error:
         raise (UsageError if reply.is_usage_error else TreecastError)(reply.error)
-    return msgspec.convert(reply.value, answer)
+    try:
+        return msgspec.convert(reply.value, answer)
+    except msgspec.ValidationError:
+        raise TreecastError(OTHER_RELEASE) from None
 
 
 def notify(folder: Path, request: Reload | Flush) -> bool:

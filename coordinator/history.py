@@ -103,11 +103,14 @@ def rounds(folder: Path, channel: str | None) -> list[ListedRound]:
         ]
 
 
-def errors(folder: Path, number: int | None) -> list[ErrorRecord]:
+def errors(folder: Path, number: int | None, channel: str | None = None) -> list[ErrorRecord]:
     with _open(folder) as (_, registry):
         if not (found := registry.errors(number)) and number:
             registry.round(number)  # Refuses a round that never was.
-        return found
+        if channel is None:
+            return found
+        numbers = {config.round for config, _ in _summaries(registry, channel)}
+        return [error for error in found if error.round in numbers]
 
 
 def last_known_fleet(folder: Path, channel: str | None = None) -> control.FleetView:

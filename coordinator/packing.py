@@ -67,7 +67,7 @@ class _Walk:
 
     def _examine(self, path: bytes, name: bytes, depth: int) -> os.stat_result:
         if not is_file_name(name.decode(errors="surrogateescape")):
-            raise self.refuse(path, "has a name that is not plain UTF-8 text. Rename it")
+            raise self.refuse(path, "has a name that is not plain UTF-8 text, or has a control character. Rename it")
         if depth > MAX_DEPTH:
             raise self.refuse(path, f"is over the limit of {MAX_DEPTH} levels deep. Flatten the folder")
         if len(path) > MAX_PATH_BYTES:
@@ -92,7 +92,7 @@ class Folder:
         raw = Manifest.encode([entry for entry, _ in self._listing])
         if len(raw) > MAX_MANIFEST_BYTES:
             raise self._walk.refuse(b"", f"has paths of over {MAX_MANIFEST_BYTES >> 20} MiB in all. Shorten them")
-        self.manifest = zlib.compress(raw)
+        self.manifest, self.is_empty = zlib.compress(raw), not self._listing
 
     def _list(self) -> Listing:
         walk, listing, size = self._walk, Listing(), ALIGNMENT

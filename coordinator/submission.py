@@ -47,6 +47,7 @@ def request_for(
     seed: int | None,
     topology: str,
     standing: bool,
+    expires: float | None = None,
     **others: object,
 ) -> control.Publish:
     if not isinstance(model, str | os.PathLike | Bytes):
@@ -57,6 +58,8 @@ def request_for(
         raise UsageError("A seed only repeats a sample. Give the sample's size too.")
     if standing and sample is not None:
         raise UsageError("A sample cannot be standing, since no later device would match it. Leave one of them out.")
+    if expires is not None and not (isinstance(expires, int | float) and expires > 0):
+        raise UsageError(f"expires must be a number of seconds above 0, not {expires!r}.")
     name = name or (UNNAMED if isinstance(model, Bytes) else os.path.basename(os.path.abspath(model)))
     if not isinstance(name, str) or not is_file_name(name) or name in (MANIFEST_FILE, METADATA_FILE):
         raise UsageError(f"Devices cannot store a model named {name!r}. Give it a plain UTF-8 name, with no slash.")
@@ -70,6 +73,7 @@ def request_for(
         "seed": seed % (1 << 63) if isinstance(seed, int) else seed,
         "topology": topology,
         "standing": standing,
+        "expires": expires,
     }
     try:
         return msgspec.convert(fields | others, control.Publish)
@@ -118,6 +122,8 @@ def _submit_folder(folder: Path, model: Path, request: control.Publish) -> contr
     from coordinator.packing import Folder  # Only now, so that other commands start fast.
 
     source = Folder(model, keys=folder / "keys")
+    if source.is_empty:
+        raise UsageError(f"The folder {model} is empty. Check that the model was saved there.")
     request.manifest = source.manifest
     reading, writing = os.pipe()
     with open(reading, "rb") as theirs, open(writing, "wb", PIPE_BUFFER_BYTES) as ours:
@@ -142,6 +148,8 @@ def _opened(model: ModelFile) -> Iterator[int]:
                     raise OSError("it is not a file, a folder or a pipe")
                 file = files.enter_context(tempfile.TemporaryFile())
                 shutil.copyfileobj(source, file)
+                if not file.tell():  # Otherwise a command that failed would replace the fleet's model with nothing.
+                    raise UsageError("The pipe brought no bytes. Check the command that feeds it.")
             else:
                 file = source  # type: ignore[assignment]
             file.flush()

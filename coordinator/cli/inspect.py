@@ -58,14 +58,14 @@ def rounds(folder: Path, channel: str | None, wants_json: bool) -> None:
         return
     rows = [
         [
-            *(each.round, each.channel, each.name, text.size(each.size), text.moment(each.time)),
+            *(each.round, each.channel, each.name, each.sha256[:8], text.size(each.size), text.moment(each.time)),
             f"{each.delivered} of {each.recipients}",
             "kept" if each.snapshot_kept else None,
             "cancelled" if each.cancelled else "standing" if each.standing else "",
         ]
         for each in found
     ]
-    header = ["ROUND", "CHANNEL", "NAME", "SIZE", "TIME", "DELIVERED", "SNAPSHOT", ""]
+    header = ["ROUND", "CHANNEL", "NAME", "SHA256", "SIZE", "TIME", "DELIVERED", "SNAPSHOT", ""]
     click.echo("\n".join(text.table([header, *rows])) if rows else "No rounds yet.")
 
 
@@ -116,12 +116,13 @@ def show(folder: Path, number: int | None, channel: str | None, wants_json: bool
 @commands.command()
 @with_folder
 @click.option("--round", "number", type=click.IntRange(0, 1 << 53), metavar="N", help="Only this round's.")
+@with_channel
 @as_json
-def errors(folder: Path, number: int | None, wants_json: bool) -> None:
+def errors(folder: Path, number: int | None, channel: str | None, wants_json: bool) -> None:
     """List the errors that devices have reported."""
     from coordinator import history
 
-    found = history.errors(folder, number)
+    found = history.errors(folder, number, channel)
     if wants_json:
         print_json(found)
         return

@@ -43,7 +43,9 @@ def _metadata(_context: object, _option: object, given: tuple[str, ...]) -> dict
 
 def _typed(value: str) -> object:
     """Numbers, true and false are what they look like. A version such as 1.10 would lose a digit, so it stays text."""
-    if re.fullmatch(r"true|false|-?(0|[1-9][0-9]{0,17})(\.(0|[0-9]*[1-9]))?([eE][+-]?[0-9]{1,2})?", value):
+    if re.fullmatch(
+        r"true|false|-?(0|[1-9][0-9]{0,17})(\.(0|[0-9]*[1-9]))?|-?[0-9](\.[0-9]+)?[eE][+-]?[0-9]{1,2}", value
+    ):
         return json.loads(value)
     return value
 
@@ -132,7 +134,8 @@ def publish(
     else:
         click.echo(f"Round {result.round} has started: {result.sha256}" if no_wait else text.result(result))
     if not (result.quorum_met or no_wait):
-        say(f"Error: the quorum was not met. The round goes on, and absent devices catch up.\n{text.missing(result)}")
+        say("Error: the quorum was not met. Absent devices catch up, unless the round is cancelled or replaced.")
+        say(text.missing(result))
         sys.exit(1)
     if result.missing and not no_wait:
         say(text.missing(result))
@@ -144,7 +147,13 @@ def publish(
 @with_channel
 def cancel(folder: Path, number: int | None, channel: str | None) -> None:
     """Stop a round. Devices that have its model keep it; the rest keep their previous one."""
-    click.echo(f"Round {control.call(folder, control.Cancel(number, channel), int)} is cancelled.")
+    done = control.call(folder, control.Cancel(number, channel), control.Cancelled)
+    click.echo(f"Round {done.round} is cancelled.")
+    say(
+        f"Each device stays on the model that it has in the channel {done.channel}"
+        + (", and those that come later do not get this one" if done.was_standing else "")
+        + f". To bring all to one model, publish that{' with --standing' * done.was_standing}."
+    )
 
 
 @commands.command("remove-channel")

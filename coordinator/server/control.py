@@ -49,6 +49,8 @@ async def _answer(sock: socket.socket, handle: Handler) -> None:
             data += part
         try:
             reply = control.Reply(await handle(msgspec.msgpack.decode(data, type=control.Request), fds))
+        except msgspec.ValidationError:
+            reply = control.Reply(error=control.OTHER_RELEASE)
         except TreecastError as error:
             reply = control.Reply(error=str(error), is_usage_error=isinstance(error, UsageError))
         except OSError as error:

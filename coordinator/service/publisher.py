@@ -9,7 +9,7 @@ from hashlib import sha256
 
 from msgspec import msgpack
 
-from coordinator.control import Publish, Started
+from coordinator.control import Cancelled, Publish, Started
 from coordinator.fleet.device import Device
 from coordinator.fleet.fleet import Fleet
 from coordinator.fleet.network import build_network
@@ -169,7 +169,7 @@ class Publisher:
                 request = Publish(config.name, topology=record.topology, channel=live.channel, metadata=config.metadata)
                 await self._start(request, names, snapshot, config.manifest_sha256, replaces=live)
 
-    async def cancel(self, number: int | None, channel: str | None) -> int:
+    async def cancel(self, number: int | None, channel: str | None) -> Cancelled:
         async with self._steering.lock:
             if number is None:
                 usual = self._fleet.latest_rounds().get(DEFAULT_CHANNEL, self._fleet.record.last_round)
@@ -182,9 +182,10 @@ class Publisher:
                     f"Round {number} is in the channel {live.channel}. Give only the round or the channel."
                 )
             live.cancel()
+            was_standing = any(each.round == number for each in self._fleet.record.standing)
             self._fleet.end_standing(lambda each: each.round == number)
             await self._carry_out({live: "cancelled"})
-            return number
+            return Cancelled(number, live.channel, was_standing)
 
     async def remove_channel(self, channel: str) -> int:
         """Returns how many devices had it."""

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from coordinator.admin.signer import Signer
-from coordinator.control import ChannelView, FleetView, Publish, RoundProgress, Started, Watch
+from coordinator.control import Cancelled, ChannelView, FleetView, Publish, RoundProgress, Started, Watch
 from coordinator.fleet.fleet import Fleet
 from coordinator.fleet.views import diagnose, fleet_view
 from coordinator.registry import Registry
@@ -196,10 +196,10 @@ class Service:
                 self._reachability.check_if_stale(device)
         return started
 
-    async def cancel(self, number: int | None, channel: str | None = None) -> int:
-        number = await self._publisher.cancel(number, channel)
+    async def cancel(self, number: int | None, channel: str | None = None) -> Cancelled:
+        cancelled = await self._publisher.cancel(number, channel)
         await self.save()  # A standing round may have had no device to tell.
-        return number
+        return cancelled
 
     async def remove_channel(self, channel: str) -> int:
         count = await self._publisher.remove_channel(channel)

@@ -1,5 +1,6 @@
 """Checks the device itself: its settings, its agent and its disk."""
 
+import re
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -10,6 +11,7 @@ from cryptography import x509
 from edge_agent import settings
 from edge_agent.check.finding import Finding
 from edge_agent.check.network import examine_network
+from edge_agent.service.runner import PLACEHOLDERS
 from edge_agent.storage.incoming import Incoming
 from edge_agent.storage.layout import SEALS_FOLDER, model_folders, stored_channels
 from edge_agent.storage.models import Models
@@ -36,12 +38,12 @@ def examine(folder: Path) -> Iterator[Finding]:
     newest = {name: model.round if (model := Models(folder, name).latest()) else 0 for name in channels}
     if words := chosen.command("on_model"):
         troubles = [state.command_trouble for state in state_file.channels.values()]
-        yield _hook("on_model", words[0], troubles, "has not failed, and keeps up")
+        yield _hook("on_model", words, troubles, "has not failed, and keeps up")
     if words := chosen.command("accept_model"):
         awaited = {mark.round for name, mark in state_file.trust.marks.items() if newest.get(name) != mark.round}
         refused = (error for error in state_file.state.outbox if error.kind is Kind.REJECTED and error.round in awaited)
         troubles = [f"in round {error.round}, {error.detail}" for error in refused]
-        yield _hook("accept_model", words[0], troubles, "has refused no target")
+        yield _hook("accept_model", words, troubles, "has refused no target")
     yield _agent(folder, chosen.relay_port)
     yield _disk(folder, state_file, newest)
     yield _models(folder, newest)
@@ -53,8 +55,11 @@ def examine(folder: Path) -> Iterator[Finding]:
     )
 
 
-def _hook(hook: settings.Hook, program: str, troubles: list[str], if_well: str) -> Finding:
-    if not shutil.which(program):
+def _hook(hook: settings.Hook, words: list[str], troubles: list[str], if_well: str) -> Finding:
+    known = [f"{{{name}}}" for name in PLACEHOLDERS]
+    if typo := next((word for word in words if re.fullmatch(r"\{\w+\}", word) and word not in known), None):
+        return Finding(hook, False, f"{typo} is not filled in. Use one of {', '.join(known)}")
+    if not shutil.which(program := words[0]) and "{" not in program:
         return Finding(hook, False, f"{program} is not a program that can be run. Give its full path")
     trouble = next(filter(None, troubles), "")
     return Finding(hook, not trouble, printable(trouble) or f"{program} {if_well}")

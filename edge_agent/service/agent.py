@@ -197,6 +197,7 @@ class Agent:
             self._state_file.update(coordinator_protocol=bulletin.protocol)
             if advice := self._state_file.state.upgrade_advice:
                 log.warning("No new models can come: %s", advice)
+            self._unverified_config = b""  # It was another release's.
             for channel in self._channels.values():
                 channel.replace_transfer()
             self._reporter.restart_timer()

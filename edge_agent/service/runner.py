@@ -16,6 +16,7 @@ from edge_agent.storage.models import Model
 from treecast_core.errors import Untrusted, printable, reason
 from treecast_core.system.sockets import read_message, write_message
 
+PLACEHOLDERS = ("path", "round", "sha256", "channel")
 SOCKET_VARIABLE = "TREECAST_COMMAND_SOCKET"
 SERVICE_VARIABLES = ("NOTIFY_SOCKET", "WATCHDOG_USEC", "WATCHDOG_PID")
 MAX_MESSAGE_BYTES = 1 << 20
@@ -27,12 +28,12 @@ STOP_SECONDS = 5.0  # A command that is asked to stop has this long before it is
 
 def fill_in(words: Sequence[str], model: Model) -> tuple[list[str], dict[str, str]]:
     """A hook's words and variables for this model."""
-    values = {"path": str(model.path), "round": str(model.round), "sha256": model.sha256, "channel": model.channel}
     # Each word stays one argument, whatever the model is called.
-    words = [re.sub(r"\{(path|round|sha256|channel)\}", lambda found: values[found[1]], word) for word in words]
+    pattern = rf"\{{({'|'.join(PLACEHOLDERS)})\}}"
+    words = [re.sub(pattern, lambda found: str(getattr(model, found[1])), word) for word in words]
     variables = {
-        "TREECAST_MODEL": values["path"],
-        "TREECAST_ROUND": values["round"],
+        "TREECAST_MODEL": str(model.path),
+        "TREECAST_ROUND": str(model.round),
         "TREECAST_SHA256": model.sha256,
         "TREECAST_CHANNEL": model.channel,
         "TREECAST_METADATA": json.dumps(model.metadata),

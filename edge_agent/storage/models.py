@@ -79,18 +79,29 @@ class Models:
         if sha256 is not None and not re.fullmatch(r"[0-9a-f]{64}", sha256 := str(sha256).strip().lower()):
             raise UsageError(f"{sha256[:80]!r} is not a SHA-256. Give all 64 hex digits.")
 
+        if isinstance(after, str | Model):
+            raise UsageError(f"after takes a round's number, such as model.round, not {type(after).__name__}.")
+
         def will_do(folder: ModelFolder) -> bool:
             return folder.sha256.hex() == sha256 or (sha256 is None if after is None else folder.round > after)
 
         deadline = time.monotonic() + (math.inf if timeout is None else timeout)
         while not (model := next(self._find(will_do), None)):
             if time.monotonic() >= deadline:
-                where = f"the channel {self.channel} in {self.folder}"
                 raise ModelTimeout(
-                    f"No such model reached {where} within {timeout:g} s. `treecast-agent check` tells why."
+                    f"No such model reached {self.folder} within {timeout:g} s. `treecast-agent check` tells why."
+                    + self._hint_at_channels()
                 )
             time.sleep(POLL_SECONDS)
         return model
+
+    def _hint_at_channels(self) -> str:
+        names = self.channels()
+        return (
+            f" Nothing is in the channel {self.channel}, but in {', '.join(names)}."
+            if names and self.channel not in names
+            else ""
+        )
 
     def _find(self, is_wanted: Callable[[ModelFolder], bool]) -> Iterator[Model]:
         try:

@@ -9,7 +9,7 @@ import shutil
 import stat
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from edge_agent.storage.incoming import Incoming
@@ -193,6 +193,9 @@ class Store:
 
     def purge(self, last_round: int) -> bool:
         """Deletes the models up to that round. Returns whether all are gone: one that is held goes at a later try."""
+        for model in self.models:
+            if model.round <= last_round and _is_held(model.folder):  # No new reader takes it for a model.
+                model.folder.seal_path.write_bytes(replace(model.seal, size=-1).encode())
         self.models = [model for model in self.models if model.round > last_round]
         self.point_current()
         return self._delete_before(last_round + 1, set())

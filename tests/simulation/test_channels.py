@@ -151,6 +151,7 @@ def test_a_held_model_outlasts_its_channel_until_it_is_let_go(scenario):
 
         await asyncio.sleep(60)
         assert (fleet.service.describe().channels, model.path.read_bytes()) == ({}, b"model")
+        assert fleet.latest("d1", "run") is None
         model.release()
         await asyncio.sleep(20)
 

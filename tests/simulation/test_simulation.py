@@ -74,7 +74,7 @@ class Simulation(SimulatedFleet):
         if action == "publish":
             await self.publish_something()
         elif action == "cancel" and channels:
-            self.cancelled.add(await self.service.cancel(self.targets[name, self.rng.choice(channels)]))
+            self.cancelled.add((await self.service.cancel(self.targets[name, self.rng.choice(channels)])).round)
         elif action == "remove a channel" and channels:
             await self.service.remove_channel(channel := self.rng.choice(channels))
             self.removed |= {key for key in self.targets if key[1] == channel}

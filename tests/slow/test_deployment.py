@@ -242,6 +242,24 @@ def test_a_folder_stays_on_its_disk_and_outlives_its_service(machine):
     assert machine.run("find /srv/disk -type f; find /var/lib -maxdepth 1 -name 'treecast*'") == ""
 
 
+def test_accept_model_reads_a_folder_as_the_trainer_and_is_stopped_at_its_time_limit(machine):
+    machine.run(
+        """printf '%s\\n' 'accept_model: ["{path}/try.sh"]' 'accept_timeout: 3' >> pi/agent.yaml
+        umask 077; treecast install --dir fleet; treecast-agent install --dir pi
+        mkdir -p m/sub; echo weights > m/sub/w; printf '#!/bin/sh\\ncat "$TREECAST_MODEL/sub/w"\\n' > m/try.sh
+        chmod +x m/try.sh"""
+    )
+    until(lambda: "1 online" in machine.run("treecast status"))
+
+    machine.run("treecast publish m --channel net --metadata a=1; echo 'whoami; sleep 1000' >> m/try.sh")
+
+    assert "3 s): weights treecast-trainer" in machine.run("treecast publish m --channel net 2>&1", check=False)
+    until(lambda: not machine.run("systemctl list-units --all --plain --no-legend 'treecast-agent-command@*'"))
+    as_trainer = "runuser -u treecast-trainer -g treecast-agent --"
+    assert machine.run(f"{as_trainer} cat /var/lib/treecast-agent/current/net/sub/w") == "weights\n"
+    assert '"a": 1' in machine.run(f"{as_trainer} $(which treecast-agent) latest --channel net --json")
+
+
 def test_unfit_folders_are_refused_whole_and_a_disk_on_models_is_used_and_kept(machine):
     machine.run(
         """mkdir -p /home/me/disk /mnt/shared /mnt/closed; chmod 700 /mnt/closed; cp -a pi /mnt/closed/

@@ -28,11 +28,22 @@ if text.startswith(b"bad"):
 def test_two_channels_as_the_commands_show_them(make_fleet):
     fleet = make_fleet(2)
     fleet.cli("publish", fleet.file(1000, "plain.bin"))
-    metadata = [f"--metadata={pair}" for pair in ("lr=0.01", "epochs=3", "version=1.10", "note=<b> a=b", "on=true")]
+    metadata = [
+        f"--metadata={pair}"
+        for pair in ("lr=0.01", "epochs=3", "version=1.10", "note=<b> a=b", "on=true", "git=1234e56", "eps=1e-8")
+    ]
     fleet.cli("publish", "-", "--name", "net.onnx", "--channel", "detector", "--to", "d1", *metadata, input="weights")
 
     model = json.loads(fleet.agent_cli("latest", "d1", "--channel", "detector", "--json").stdout)
-    assert model["metadata"] == {"lr": 0.01, "epochs": 3, "version": "1.10", "note": "<b> a=b", "on": True}
+    assert model["metadata"] == {
+        "lr": 0.01,
+        "epochs": 3,
+        "version": "1.10",
+        "note": "<b> a=b",
+        "on": True,
+        "git": "1234e56",
+        "eps": 1e-8,
+    }
     assert str((fleet.home / "d1/current/detector").resolve()) == model["path"]
     assert (model["path"].endswith("/net.onnx"), fleet.latest("d1").round) == (True, 1)
     assert "have one: default" in fleet.agent_cli("latest", "d2", "--channel", "detector", status=1).stderr
@@ -53,6 +64,9 @@ def test_two_channels_as_the_commands_show_them(make_fleet):
     for command in (("status", "--channel"), ("rounds", "--channel"), ("cancel", "--channel"), ("remove-channel",)):
         assert "There are: default, detector" in fleet.cli(*command, "detecter", status=2).stderr
     assert "cannot tell" in fleet.cli("publish", page, "--channel", "Detector", status=2).stderr
+
+    assert "no bytes" in fleet.cli("publish", "-", input="", status=2).stderr
+    assert "is empty" in fleet.cli("publish", write_tree(fleet.home / "failed", {}), status=2).stderr
 
     fleet.cli("remove-channel", "detector")
 
@@ -89,7 +103,7 @@ def test_a_folder_of_links_arrives_as_files_and_then_only_what_changed_travels(m
     write_tree(blobs, {"part0/added": b"new", "part2/f2": files["part2/f2"] + b"more"})
     assert fleet.send(folder).wire_bytes < 3 * 0.03 * sum(map(len, files.values()))
     assert fleet.send(write_tree(fleet.home / "again", first)).wire_bytes == 0
-    for model in (write_tree(fleet.home / "void", {}), b"a file", folder):
+    for model in (write_tree(fleet.home / "void", {"only a folder": None}), b"a file", folder):
         fleet.send(model)
     assert fleet.errors() == []
 

@@ -6,8 +6,10 @@ import subprocess
 import time
 
 import psutil
+import pytest
 from msgspec.structs import replace
 
+from coordinator import TreecastError, control
 from tests.harness import run, until
 from tests.harness.fleet import BIN
 from treecast_core import __version__
@@ -239,3 +241,13 @@ def test_status_shows_versions_and_last_contact_and_errors_show_times(make_fleet
     assert re.search(rf"{__version__} +now ", online)
     assert re.search(rf"{__version__} +\d+ s ago +offline", offline)
     assert re.match(r"20\d\d-\d\d-\d\d \d\d:\d\d:\d\d +1 +d1 +command", fleet.cli("errors").stdout.splitlines()[1])
+
+
+def test_a_request_of_another_release_is_refused_and_not_taken_for_the_whole_fleet(make_fleet):
+    fleet = make_fleet(1)
+
+    for request in ({"type": "Publish", "name": "m", "to": ["x"]}, {"type": "Start", "name": "m", "only": ["x"]}):
+        with fleet.file(10).open() as file, pytest.raises(TreecastError, match="different releases"):
+            control.call(fleet.folder, request, control.Started, [file.fileno()])
+
+    assert fleet.view().round is None

@@ -5,7 +5,6 @@ import shutil
 import tarfile
 from pathlib import Path
 
-import pytest
 import yaml
 
 from coordinator import history
@@ -13,26 +12,31 @@ from coordinator.admin import mosquitto
 from coordinator.settings import load
 from edge_agent import settings as agent_settings
 from edge_agent.storage.state import StateFile
+from tests.folders import write_tree
 from tests.weights import training
 from treecast_core.protocol.trust import Mark
 from treecast_core.system.bundle import device_credentials
 from treecast_core.system.disk import Disk
 
-ARCHIVES = sorted((Path(__file__).parents[1] / "stored").iterdir())
+STORED = Path(__file__).parents[1] / "stored"
 
 
-@pytest.mark.parametrize("archive", ARCHIVES, ids=lambda path: path.name)
-def test_a_fleet_from_an_earlier_release_opens_whole_and_carries_on(make_fleet, archive):
-    fleet, (_, second, third) = make_fleet(1, start=False), training(3, count=8000)
+def stored_fleet(make_fleet, archive):
+    fleet = make_fleet(1, start=False)
     here = {name: yaml.safe_load((fleet.home / name).read_text()) for name in ("c/coordinator.yaml", "d1/agent.yaml")}
     for name in ("c", "d1"):
         shutil.rmtree(fleet.home / name)
-    with tarfile.open(archive) as stored:
+    with tarfile.open(STORED / archive) as stored:
         stored.extractall(fleet.home, filter="data")
     for name, fresh in here.items():
         ports = {key: value for key, value in fresh.items() if key.endswith("_port") or key == "broker"}
         (fleet.home / name).write_text(yaml.safe_dump(yaml.safe_load((fleet.home / name).read_text()) | ports))
     mosquitto.write_files(fleet.folder, load(fleet.folder))
+    return fleet
+
+
+def test_a_fleet_in_format_1_opens_whole_and_carries_on(make_fleet):
+    fleet, (_, second, third) = stored_fleet(make_fleet, "format-1.tar.gz"), training(3, count=8000)
 
     fleet.assert_holding(second)
     view = fleet.start().view()
@@ -48,7 +52,7 @@ def test_a_fleet_from_an_earlier_release_opens_whole_and_carries_on(make_fleet, 
 
 
 def test_format_1_becomes_the_default_channel_with_its_counters_and_its_rotated_key(tmp_path):
-    with tarfile.open(ARCHIVES[0]) as stored:
+    with tarfile.open(STORED / "format-1.tar.gz") as stored:
         stored.extractall(tmp_path, filter="data")
     folder = tmp_path / "d1"
 
@@ -71,3 +75,22 @@ def test_format_1_becomes_the_default_channel_with_its_counters_and_its_rotated_
         assert each.stored_target("default").config.round == 2
     (device,) = history.last_known_fleet(tmp_path / "c").devices
     assert (device.channels["default"].target, device.channels["default"].round) == (2, 2)
+
+
+def test_a_fleet_in_format_2_opens_whole_and_carries_on(make_fleet):
+    fleet, (first, second, third) = stored_fleet(make_fleet, "format-2.tar.gz"), training(3, count=8000)
+    tree = {"sub/weights": first, "run.sh": b"#!/bin/sh", "empty": None}
+
+    assert (fleet.holds("d1", second), fleet.holds("d1", tree, "net")) == (True, True)
+    assert fleet.latest("d1", "net").metadata == {"lr": 0.5}
+    channels = fleet.start().view().channels
+    assert {name: (each.round, each.standing) for name, each in channels.items()} == {
+        "default": (2, []),
+        "net": (3, [3]),
+    }
+    fleet.cli("enroll", "--out", fleet.home, "late")
+    fleet.start_agent("late")
+    fleet.wait_holding(tree, "late", channel="net")
+    result = fleet.send(write_tree(fleet.home / "next", tree | {"sub/weights": second}), ["d1"], channel="net")
+    assert (result.round, result.wire_bytes < 0.6 * len(second)) == (5, True)
+    assert fleet.send(third, ["d1"]).wire_bytes < 0.6 * len(third)
