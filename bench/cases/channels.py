@@ -44,6 +44,9 @@ def small_files():
             (folder / "00/added").write_bytes(b"new")
             again, wire_bytes = fleet.publish(folder), fleet.wire_bytes / len(fleet.ids)
             peak = max(fleet.memory_mib(host, "VmHWM") for host in fleet.ids)
+            began = time.perf_counter()
+            Models(fleet.home / "d001").latest()
+            finding = time.perf_counter() - began
     yield _figure(
         "a folder of 10,000 files of 0.1 to 4 kB, 8 devices, first round", times, 1.3, f"peak agent RSS {peak:.0f} MiB"
     )
@@ -53,6 +56,7 @@ def small_files():
         "%",
         beside=f"in {again:.1f} s",
     )
+    yield Figure("`Models.latest` for that folder", finding * 1000, "ms")
 
 
 def _at_once(fleet, files):

@@ -29,7 +29,7 @@ def _on_the_server(fleet, settle):
     yield "`Coordinator.publish`, 10 kB", _ms(fleet.coordinator.publish, small, repeats=1)
     settle()
     yield "`Coordinator.online`", _ms(fleet.coordinator.online)
-    for words in (["status"], ["show"], ["show", "--json"], ["errors"], ["token"]):
+    for words in (["status"], ["rounds"], ["show"], ["show", "--json"], ["errors"], ["token"]):
         yield f"`{' '.join(words)}`", _ms(cli, *words)
     yield "`report`", _ms(cli, "report", "--out", home / "report.html")
     for what, *words in (
@@ -39,6 +39,7 @@ def _on_the_server(fleet, settle):
         ("`cancel`", "cancel"),
         ("`rotate-key`", "rotate-key"),
         ("`revoke`", "revoke", "late"),
+        ("`remove-channel`", "remove-channel", "default"),
     ):
         yield what, _ms(cli, *words, repeats=1)
 

@@ -4,20 +4,15 @@ import math
 from collections import deque
 from dataclasses import dataclass, field
 
-from msgspec.structs import replace
-
 from coordinator.control import Selection
-from coordinator.records import ChannelFacts, Enrolment, Facts
+from coordinator.fleet.channels import DeviceChannels
+from coordinator.records import Enrolment, Facts
 from treecast_core.errors import printable
 from treecast_core.protocol.messages import (
-    MAX_CHANNELS,
     PROTOCOL,
     Address,
     Addresses,
-    Held,
     Kind,
-    Place,
-    Position,
     Status,
     Traffic,
 )
@@ -29,7 +24,6 @@ CLONE_SECONDS = 600
 UNREACHABLE_SECONDS = 3600
 UNRESPONSIVE_SECONDS = 4
 WAN_ADDRESSES = 3
-REMEMBERED_MODELS = 4
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,28 +40,22 @@ class Device:
     id: str
     enrolment: Enrolment
     facts: Facts
+    channels: DeviceChannels = field(init=False)
     certificate: bytes = b""
     answered: bool = False  # It has answered the present roll call; until then `facts.online` is hearsay.
     silent: bool = False  # Accused and not reporting: most likely unplugged or frozen.
     report_due: float = math.inf  # While it is receiving: when its next status would be overdue.
     cloned_at: float = -math.inf
     former_instances: deque[bytes] | None = None
-    positions: dict[str, Position] = field(default_factory=dict)  # By channel, as it last reported them.
     refuses_key: bool = False
     accusers: dict[tuple[str, str], Accusation] = field(default_factory=dict)  # By accuser and channel.
     missed_by: set[str] = field(default_factory=set)  # Children that have found it silent since its last status.
     warning: str = ""
-    _held: dict[str, list[Held]] = field(init=False)  # `facts.held`, by channel.
     stalled_in: frozenset[int] = frozenset()  # The targets in which it could not pass on what it got.
 
     def __post_init__(self) -> None:
         self.certificate = fingerprint(self.enrolment.certificate)
-        self._index_held()
-
-    def _index_held(self) -> None:
-        self._held = {}
-        for held in self.facts.held:
-            self._held.setdefault(held.channel, []).append(held)
+        self.channels = DeviceChannels(self.facts)
 
     @property
     def online(self) -> bool:
@@ -84,59 +72,6 @@ class Device:
 
     def matches(self, selection: Selection) -> bool:
         return selection.matches(self.id, self.site if selection.sites else "", self.enrolment.labels)
-
-    def target(self, channel: str) -> int:
-        return known.target if (known := self.facts.channels.get(channel)) else 0
-
-    @property
-    def targets(self) -> list[int]:
-        return [known.target for known in self.facts.channels.values()]
-
-    def is_leaving(self, channel: str) -> bool:
-        return channel in self.facts.channels and self.facts.channels[channel].is_removed
-
-    @property
-    def channels(self) -> list[str]:
-        """Without those that it is leaving."""
-        return [channel for channel, known in self.facts.channels.items() if not known.is_removed]
-
-    def has_room_for(self, channel: str) -> bool:
-        return len(self.facts.channels) < MAX_CHANNELS or len({channel, *self.channels}) <= MAX_CHANNELS
-
-    def held(self, channel: str) -> list[Held]:
-        return self._held.get(channel, [])
-
-    def bases(self, channel: str) -> list[bytes]:
-        """A difference reveals its base, so what it claims to hold counts only if it was published to it."""
-        known = self.facts.channels.get(channel)
-        return [held.sha256 for held in self.held(channel) if held.sha256 in known.published] if known else []
-
-    def can_serve(self, channel: str, sha256: bytes) -> bool:
-        """Whether it has these bytes, if only on trial."""
-        if (position := self._position(channel)) and position.is_on_trial:
-            return self.facts.channels[channel].published[:1] == [sha256]
-        return any(held.sha256 == sha256 for held in self.held(channel))
-
-    def is_settled(self, channel: str) -> bool:
-        """Whether it holds the model of its target now, and is to keep it."""
-        target = self.target(channel)
-        return any(held.round == target for held in self.held(channel)) and not self.is_leaving(channel)
-
-    def _position(self, channel: str) -> Position | None:
-        """Only if it is about its target."""
-        position = self.positions.get(channel)
-        return position if position and position.round == self.target(channel) != 0 else None
-
-    def failure(self, channel: str) -> str:
-        return printable(position.failure) if (position := self._position(channel)) else ""
-
-    def is_trying(self, channel: str) -> bool:
-        position = self._position(channel)
-        return position is not None and position.is_on_trial and not position.failure
-
-    def has_confirmed(self, place: Place) -> bool:
-        position = self.positions.get(place.channel)
-        return position is not None and (position.round, position.revision) == (place.round, place.revision)
 
     @property
     def upgrade_advice(self) -> str:
@@ -158,9 +93,7 @@ class Device:
 
     def is_present(self, channel: str, now: float) -> bool:
         """Whether it can be planned for. Everyone else is told to ask the root. Refusing a model is no obstacle."""
-        position = self._position(channel)
-        has_failed = position is not None and bool(position.failure) and not position.is_on_trial
-        return self._is_there(now) and not has_failed
+        return self._is_there(now) and not self.channels.has_failed(channel)
 
     def _is_there(self, now: float) -> bool:
         return self.facts.online and not (self.silent or self.upgrade_advice or self.is_cloned(now))
@@ -190,9 +123,9 @@ class Device:
         facts = self.facts
 
         def what_plans_use() -> object:
-            failed = [channel for channel in self.positions if not self.is_present(channel, now)]
+            failed = list(filter(self.channels.has_failed, facts.channels))
             limits = facts.upload_limit, facts.download_limit
-            return self._is_there(now), sorted(failed), facts.addresses, limits, facts.lan, facts.codings
+            return self._is_there(now), failed, facts.addresses, limits, facts.lan, facts.codings
 
         before = what_plans_use()
         if status.instance != facts.instance:
@@ -209,12 +142,7 @@ class Device:
         self.missed_by.clear()
         facts.last_seen = wall_time
         facts.instance = status.instance
-        if not status.is_partial:
-            facts.held, self.positions = status.held, {}
-            self._index_held()
-        for position in status.positions:
-            if position.channel in facts.channels:
-                self.positions[position.channel] = replace(position, proof=None) if position.proof else position
+        self.channels.hear(status)
         facts.addresses = status.addresses
         facts.lan = status.lan
         facts.upload_limit = status.upload_limit
@@ -272,22 +200,12 @@ class Device:
     # Rounds
 
     def set_target(self, channel: str, number: int, sha256: bytes, *, missed_last: bool) -> None:
-        before = self.facts.channels.get(channel, ChannelFacts(0))
-        published = list(dict.fromkeys([sha256, *self.bases(channel), *before.published]))[:REMEMBERED_MODELS]
-        self.facts.channels[channel] = ChannelFacts(number, published, before.missed + missed_last, before.removed_at)
+        self.channels.set_target(channel, number, sha256, missed_last=missed_last)
         self.report_due = math.inf
 
-    def start_leaving(self, channel: str) -> None:
-        self.facts.channels[channel] = ChannelFacts(self.target(channel), removed_at=self.target(channel))
-
     def clear_target(self, channel: str) -> None:
-        del self.facts.channels[channel]
-        self.positions.pop(channel, None)
+        self.channels.clear_target(channel)
         self.accusers = {key: each for key, each in self.accusers.items() if each.channel != channel}
-
-    def note_delivery(self, channel: str) -> None:
-        if known := self.facts.channels.get(channel):
-            known.missed = 0
 
     def expect_report(self, by: float) -> None:
         self.report_due = by
@@ -300,7 +218,7 @@ class Device:
         self.silent |= accusation.at > self.report_due
 
     def note_stalled(self, round_number: int) -> None:
-        self.stalled_in = self.stalled_in.intersection(self.targets) | {round_number}
+        self.stalled_in = self.stalled_in.intersection(self.channels.targets) | {round_number}
 
     def suspect_silence(self, child: str, now: float) -> bool:
         """If we or another child hear nothing from it either, it is gone. Returns whether that is news."""

@@ -115,7 +115,7 @@ class Fleet:
         return sorted(random.Random(request.seed).sample(online, request.sample), key=lambda device: device.id)
 
     def _check_channel(self, channel: str, recipients: list[Device]) -> None:
-        if full := next((device for device in recipients if not device.has_room_for(channel)), None):
+        if full := next((device for device in recipients if not device.channels.has_room_for(channel)), None):
             raise UsageError(
                 f"{full.id} is at the limit of {MAX_CHANNELS} channels. End one with `treecast remove-channel NAME`."
             )

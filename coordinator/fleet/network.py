@@ -37,8 +37,8 @@ def build_network(
             limit=limit,
             reachable=bool(facts.reachable) and blame.failed_dials[name] < ENOUGH_ACCUSERS,
             site=device.site if blame.cut_off[name] < ENOUGH_ACCUSERS else "",
-            holds=device.can_serve(channel, sha256),
-            base=next((held.sha256 for held in device.held(channel)), b""),
+            holds=device.channels.can_serve(channel, sha256),
+            base=next((held.sha256 for held in device.channels.held(channel)), b""),
         )
 
     nodes = [node(device) for device in present if blame.complaints[device.id] < MAX_COMPLAINTS]

@@ -12,4 +12,4 @@ def with_new(standing: list[Standing], new: Standing) -> list[Standing]:
 def due_to(device: Device, standing: list[Standing]) -> list[Standing]:
     """In each channel the newest that it matches, unless a later round has named it."""
     newest = {each.channel: each for each in standing if device.matches(each.selection)}
-    return [each for each in newest.values() if each.rank > device.target(each.channel)]
+    return [each for each in newest.values() if each.rank > device.channels.target(each.channel)]

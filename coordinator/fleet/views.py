@@ -27,7 +27,7 @@ def problem_of(device: Device, channels: Iterable[str], now: float) -> str | Non
         return "cloned: two devices use this identity; enrol one of them under another id"
     if not device.online and not device.upgrade_advice:
         return device.absence if device.facts.instance or device.refuses_key else "offline, and never seen"
-    failures = (failure + _in(channel) for channel in channels if (failure := device.failure(channel)))
+    failures = (failure + _in(channel) for channel in channels if (failure := device.channels.failure(channel)))
     return device.upgrade_advice or next(failures, "") or ("not responding" if device.is_unresponsive(now) else None)
 
 
@@ -39,10 +39,10 @@ def diagnose(device: Device | None, now: float) -> tuple[bool, str]:
     """For `treecast-agent check`: whether all is well, and how the coordinator sees the device."""
     if not device:
         return False, "it does not know this device. Enrol it again"
-    if problem := problem_of(device, device.channels, now):
+    if problem := problem_of(device, device.channels.names, now):
         return False, f"it sees this device as: {problem}"
     way = "can dial this device" if device.facts.reachable else "cannot dial this device, which will dial out instead"
-    targets = ", ".join(f"round {device.target(channel)}{_in(channel)}" for channel in device.channels)
+    targets = ", ".join(f"round {device.channels.target(channel)}{_in(channel)}" for channel in device.channels.names)
     target = f"the device's target is {targets}" if targets else "it has no target yet"
     return True, f"it {way}; {target}"
 
@@ -78,10 +78,10 @@ def fleet_view(
 
 
 def _holding(device: Device, channel: str, cancelled: Container[int]) -> Holding:
-    known, newest = device.facts.channels.get(channel), next(iter(device.held(channel)), None)
+    known, newest = device.facts.channels.get(channel), next(iter(device.channels.held(channel)), None)
     holding = Holding(newest.round, newest.sha256.hex()) if newest else Holding()
     if known and not known.is_removed:
-        is_called_off = known.target in cancelled and not device.is_settled(channel)
+        is_called_off = known.target in cancelled and not device.channels.is_settled(channel)
         holding.target, holding.missed = holding.round if is_called_off else known.target, known.missed
     return holding
 
@@ -90,7 +90,7 @@ def _device_view(
     device: Device, now: float, cancelled: Container[int], stuck: Mapping[int, str], only: str | None
 ) -> DeviceView:
     facts, main = device.facts, only or DEFAULT_CHANNEL
-    channels = {name: _holding(device, name, cancelled) for name in device.channels if only in (None, name)}
+    channels = {name: _holding(device, name, cancelled) for name in device.channels.names if only in (None, name)}
     shown = channels.get(main) or _holding(device, main, cancelled)
     why_stuck = (stuck.get(holding.target or 0) for holding in channels.values() if holding.is_behind)
     return DeviceView(

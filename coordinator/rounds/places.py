@@ -106,7 +106,7 @@ class Placer:
         facts = device.facts
         if not (options := [option for option in self._round.record.options if option.coding.id in facts.codings]):
             return ()
-        bases = device.bases(self._round.channel)
+        bases = device.channels.bases(self._round.channel)
         usable = [option for option in options if option.coding.base in bases][:BASES_PER_PLACE]
         if min(facts.coder_speed or math.inf, self._root.coder_speed) < CODER_MARGIN * pace:
             return tuple(replace(option.coding, width=0) for option in usable if option.has_unchanged_parts)

@@ -30,7 +30,7 @@ def progress_of(
             saved += max(0, live.config.size - outcome.wire_bytes)
         elif why := _why_not(live, devices.get(name), now) or stuck:
             missing[name] = f"{why}; {outage}" if outage else why
-        elif devices[name].is_trying(live.channel):
+        elif devices[name].channels.is_trying(live.channel):
             hopeful, on_trial = hopeful + 1, on_trial + (not outage)
             missing[name] = outage or "it has the model, and accept_model is still trying it"
         else:
@@ -55,9 +55,9 @@ def _why_not(live: Round, device: Device | None, now: float) -> str:
         return "forgotten"
     if device.enrolment.revoked:
         return "revoked"
-    if (target := device.target(live.channel)) > live.number:
+    if (target := device.channels.target(live.channel)) > live.number:
         return f"given the newer round {target}"
-    if device.is_leaving(live.channel):
+    if device.channels.is_leaving(live.channel):
         return "the channel was removed"
     if target < live.number:
         return "the channel was removed, or it was revoked and enrolled again after this round began"
@@ -65,4 +65,4 @@ def _why_not(live: Round, device: Device | None, now: float) -> str:
         return "the round was cancelled"
     if not (device.facts.online or device.is_cloned(now)):
         return device.absence
-    return device.upgrade_advice or device.failure(live.channel)
+    return device.upgrade_advice or device.channels.failure(live.channel)

@@ -24,14 +24,16 @@ def spare_bases(rounds: list[Round], devices: Iterable[Device], candidates: Cont
     in_use: Counter[bytes] = Counter()
     for live in rounds:
         offered = {option.coding.base for option in live.record.options}
-        in_use.update(base for device in live.waiting() for base in device.bases(live.channel) if base in offered)
+        in_use.update(
+            base for device in live.waiting() for base in device.channels.bases(live.channel) if base in offered
+        )
     newest_on: Counter[bytes] = Counter()
     last_rounds: defaultdict[str, dict[bytes, int]] = defaultdict(dict)
     for device in devices:
         for channel in device.facts.channels:
-            bases, last_round = device.bases(channel), last_rounds[channel]
+            bases, last_round = device.channels.bases(channel), last_rounds[channel]
             newest_on.update(bases[:1])
-            for held in device.held(channel)[:USUAL_HOLDINGS]:
+            for held in device.channels.held(channel)[:USUAL_HOLDINGS]:
                 if held.sha256 in bases and held.sha256 in candidates:
                     last_round[held.sha256] = max(held.round, last_round.get(held.sha256, 0))
 

@@ -71,7 +71,8 @@ class Round:
     def is_done(self, device: Device) -> bool:
         """Whether it holds the file now. It may have lost what it once finished."""
         return any(
-            held.round == self.number and held.sha256 == self.config.sha256 for held in device.held(self.channel)
+            held.round == self.number and held.sha256 == self.config.sha256
+            for held in device.channels.held(self.channel)
         )
 
     def waiting(self) -> Iterator[Device]:
@@ -79,7 +80,7 @@ class Round:
         return (device for device in self._members.values() if not (self.is_called_off(device) or self.is_done(device)))
 
     def is_called_off(self, device: Device) -> bool:
-        return self.record.cancelled or device.is_leaving(self.channel)
+        return self.record.cancelled or device.channels.is_leaving(self.channel)
 
     @property
     def is_active(self) -> bool:
@@ -120,7 +121,7 @@ class Round:
     def _note_progress(self, device: Device, position: Position | None, now: float) -> None:
         outcome, size = self.outcomes[device.id], self.config.size
         is_done, elapsed = self.is_done(device), now - self._began
-        if device.is_leaving(self.channel):
+        if device.channels.is_leaving(self.channel):
             return
         if position and position.round == self.number:
             outcome.verified_bytes = min(size, position.verified_bytes)
@@ -131,7 +132,7 @@ class Round:
         if is_done and outcome.finished is None:
             outcome.finished = elapsed
             self.delivered += 1
-            device.note_delivery(self.channel)
+            device.channels.note_delivery(self.channel)
         elif not is_done and outcome.finished is not None and device.id in self._members:
             outcome.finished = None
             self.delivered -= 1
@@ -142,12 +143,12 @@ class Round:
 
     def _note_place(self, device: Device, position: Position | None, now: float, *, has_just_connected: bool) -> None:
         if not (place := self.last_place(device.id)):
-            if not self.is_done(device) or device.is_leaving(self.channel):
+            if not self.is_done(device) or device.channels.is_leaving(self.channel):
                 self.resend_place(device.id, f"{device.id} needs a place")
         elif not position or (position.round, position.revision) < (self.number, place.revision):
             if has_just_connected:  # The broker has not handed it the retained place.
                 self._tracker.resend_soon(device.id, now, self._patience)
-        elif self.is_receiving(device, position) or device.is_trying(self.channel):
+        elif self.is_receiving(device, position) or device.channels.is_trying(self.channel):
             self._tracker.expect_status(device.id, now, self._patience)
         else:
             self._tracker.expect_nothing(device.id)
@@ -204,7 +205,7 @@ class Round:
     def adopt(self, plan: Plan, now: float) -> None:
         """Starts a new revision. Once nothing travels any more, the record keeps the trees that did the work."""
         present = (device for device in self._members.values() if device.is_present(self.channel, now))
-        if any(not device.can_serve(self.channel, self.config.sha256) for device in present):
+        if any(not device.channels.can_serve(self.channel, self.config.sha256) for device in present):
             self.record.plan = plan
         self.record.revision += 1
 

@@ -34,7 +34,7 @@ class Rounds:
             known.target
             for device in fleet.devices.values()
             for channel, known in device.facts.channels.items()
-            if not device.is_settled(channel)
+            if not device.channels.is_settled(channel)
         }
         for number in sorted(behind):
             self.load(number)
@@ -47,10 +47,10 @@ class Rounds:
 
     def target_of(self, device: Device, channel: str) -> Round | None:
         """Only if it is in memory, as in the next."""
-        return self._loaded.get(device.target(channel))
+        return self._loaded.get(device.channels.target(channel))
 
     def targets_of(self, device: Device) -> list[Round]:
-        return [live for number in device.targets if (live := self._loaded.get(number))]
+        return [live for number in device.channels.targets if (live := self._loaded.get(number))]
 
     def load(self, number: int) -> Round:
         """Raises TreecastError if there is no such round."""
@@ -62,8 +62,10 @@ class Rounds:
         age = max(0, time.time() - record.config.created_ms / 1000, *moments, *(each.at for each in record.revisions))
         live = self._loaded[number] = Round(record, hashes, outcomes, self._clock() - age, self._on_replan_wanted)
         for name in outcomes:
-            if (device := self._fleet.devices.get(name)) and device.target(live.channel) == number:
-                live.add_member(device, needs_place=not live.is_done(device) or device.is_leaving(live.channel))
+            if (device := self._fleet.devices.get(name)) and device.channels.target(live.channel) == number:
+                live.add_member(
+                    device, needs_place=not live.is_done(device) or device.channels.is_leaving(live.channel)
+                )
         return live
 
     def start(self, record: RoundRecord, hashes: bytes, recipients: Iterable[Device]) -> Round:
@@ -84,22 +86,22 @@ class Rounds:
 
     def apply_standing(self, device: Device) -> None:
         for due in standing.due_to(device, self._fleet.record.standing):
-            if device.has_room_for(due.channel):
+            if device.channels.has_room_for(due.channel):
                 self._assign(device, live := self.load(due.round))
                 live.request_replan(f"{device.id} now matches the selection")
 
     def remove_channel(self, channel: str) -> set[Round]:
         """Each device stays in its round until it has confirmed. Returns those rounds."""
-        leaving = [device for device in self._fleet.devices.values() if channel in device.channels]
-        ending = {self.load(device.target(channel)) for device in leaving}
+        leaving = [device for device in self._fleet.devices.values() if channel in device.channels.names]
+        ending = {self.load(device.channels.target(channel)) for device in leaving}
         for live in ending:
             if any(live.waiting()):
                 live.cancel()
         for device in leaving:
-            device.start_leaving(channel)
+            device.channels.start_leaving(channel)
             self._renew_in(device, channel, "the channel was removed")
             if len(device.facts.channels) > MAX_LISTED_CHANNELS:  # One that never returns must not pile them up.
-                oldest = min(filter(device.is_leaving, device.facts.channels), key=device.target)
+                oldest = min(filter(device.channels.is_leaving, device.facts.channels), key=device.channels.target)
                 self._release_from(device, oldest, "it has been away for too long")
         return ending
 
@@ -121,11 +123,11 @@ class Rounds:
     def ensure_place(self, device: Device, channel: str) -> None:
         """After a restart, no place is sent for a delivered round until one of its devices turns out to lack one."""
         live = self.target_of(device, channel)
-        if device.target(channel) and not (live and live.last_place(device.id)):
+        if device.channels.target(channel) and not (live and live.last_place(device.id)):
             self._renew_in(device, channel, f"{device.id} needs a place")
 
     def _renew_in(self, device: Device, channel: str, cause: str) -> None:
-        live = self.load(device.target(channel))
+        live = self.load(device.channels.target(channel))
         live.add_member(device, needs_place=True)
         live.request_replan(cause)
 
@@ -138,10 +140,10 @@ class Rounds:
         positions, now = {position.channel: position for position in status.positions}, self._clock()
         channels = [channel for channel in device.facts.channels if channel in positions or not status.is_partial]
         for channel in channels:
-            if not device.is_settled(channel):
-                self.load(device.target(channel))
+            if not device.channels.is_settled(channel):
+                self.load(device.channels.target(channel))
         has_delivered, receiving = False, []
-        for number in {*map(device.target, channels), *(held.round for held in status.held)}:
+        for number in {*map(device.channels.target, channels), *(held.round for held in status.held)}:
             if live := self._loaded.get(number):
                 before, position = live.delivered, positions.get(live.channel)
                 live.hear(device, status, position, now)
@@ -153,22 +155,24 @@ class Rounds:
             _note_traffic(device, status.traffic, receiving)
         for position in positions.values():
             if self._confirms_removal(device, position):
-                self._leavers[device.id, position.channel] = device.target(position.channel)
+                self._leavers[device.id, position.channel] = device.channels.target(position.channel)
         return has_delivered
 
     def release_leavers(self) -> None:
         """Those that have confirmed a channel's removal. That waits for this call, as a plan may be in the making."""
         leavers, self._leavers = self._leavers, {}
         for (name, channel), number in leavers.items():
-            if (device := self._fleet.devices.get(name)) and device.target(channel) == number:
+            if (device := self._fleet.devices.get(name)) and device.channels.target(channel) == number:
                 self._release_from(device, channel, "the channel was removed")
 
     def _confirms_removal(self, device: Device, position: Position) -> bool:
-        if not (device.is_leaving(position.channel) and (live := self.target_of(device, position.channel))):
+        if not (device.channels.is_leaving(position.channel) and (live := self.target_of(device, position.channel))):
             return False
         place = live.last_place(device.id)
         return (
-            place is not None and place.ends_channel and (device.has_confirmed(place) or position.round > live.number)
+            place is not None
+            and place.ends_channel
+            and (device.channels.has_confirmed(place) or position.round > live.number)
         )
 
     def unload_retired(self) -> None:

@@ -47,7 +47,7 @@ class Announcer:
         """One retained message replaces another, so each holds all the places that the device may still lack."""
         sent = [each for live in self._rounds.targets_of(device) if (each := live.last_sent(device.id))]
         sent.sort(key=lambda each: -each.place.round)
-        if due := [each for each in sent if not device.has_confirmed(each.place)] or sent[:1]:
+        if due := [each for each in sent if not device.channels.has_confirmed(each.place)] or sent[:1]:
             payload = encode(Assignments(tuple(fitting(each.assignment for each in due))))
             self._broker.publish(self._topics.config(device.id), payload, retain=True)
 

@@ -63,7 +63,7 @@ class Inbox:
             return
         if device.is_cloned(now()) and not was_cloned:
             report = ErrorReport(
-                0, max(device.targets, default=0), Kind.CLONED, detail=problem_of(device, (), now()) or ""
+                0, max(device.channels.targets, default=0), Kind.CLONED, detail=problem_of(device, (), now()) or ""
             )
             self._record_error(device.id, report)
         if is_new or facts.reachable is None:

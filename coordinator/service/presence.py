@@ -68,10 +68,8 @@ class Presence:
         if status.protocol == PROTOCOL and status.key_digest != self._announcer.key_digest:
             self._repeat_key_for(device)
         if device.hear(status, now(), time.time()):
-            self._on_changed(
-                device,
-                f"{device.id} {'failed' if any(map(device.failure, device.channels)) else 'is back or has changed'}",
-            )
+            has_failed = any(map(device.channels.has_failed, device.channels.names))
+            self._on_changed(device, f"{device.id} {'failed' if has_failed else 'is back or has changed'}")
         return True
 
     def on_other_format(self, device: Device) -> None:

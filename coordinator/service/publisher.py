@@ -53,7 +53,7 @@ class Publisher:
         recipients = self._fleet.select(request)
         if request.at_least > len(recipients):
             raise UsageError(f"A quorum of {request.at_least} is more than the {len(recipients)} recipients. Lower it.")
-        held = Counter(base for device in recipients for base in device.bases(request.channel))
+        held = Counter(base for device in recipients for base in device.channels.bases(request.channel))
         bases = [base for base, _ in held.most_common() if base in self._snapshots][:MAX_BASES]
         manifest = await asyncio.to_thread(Manifest, request.manifest) if request.manifest else None
         if request.dry_run:

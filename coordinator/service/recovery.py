@@ -47,7 +47,7 @@ class Recovery:
             self._fleet.use_round_number(theirs.config.round)
         if theirs and (other := self._rounds.get(theirs.config.round)) and other.channel != channel:
             self._to_reissue.put_nowait(other)  # A device's relay tells rounds apart by their number alone.
-        if not theirs or theirs.config.round < device.target(channel):
+        if not theirs or theirs.config.round < device.channels.target(channel):
             self._rounds.ensure_place(device, channel)
         elif live and theirs.config != live.config:
             # A target that came back with the backup is older than theirs, and must not roll them back.

@@ -96,7 +96,7 @@ class Steering:
         for name, device in live.members.items():
             place = placer.place(device)
             if not device.upgrade_advice and must_send(
-                live.last_place(name), place, holds=device.can_serve(live.channel, sha256)
+                live.last_place(name), place, holds=device.channels.can_serve(live.channel, sha256)
             ):
                 changed[name] = place
         if changed or is_first:

@@ -101,12 +101,12 @@ class Channel:
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as tasks:
+            await wait_for(self._transfer_replaced, None)  # By then all its stored models are known.
             if self._state_file.settings.command("on_model"):
                 tasks.create_task(self._on_model.run())
             await self._run_transfers()
 
     async def _run_transfers(self) -> None:
-        await wait_for(self._transfer_replaced, None)
         while True:
             async with asyncio.TaskGroup() as tasks:
                 running = tasks.create_task(self._run_transfer())

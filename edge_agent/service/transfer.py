@@ -19,7 +19,7 @@ from treecast_core.errors import is_shortage, printable, reason
 from treecast_core.protocol.messages import MAX_TEXT, Kind, Position, RoundConfig
 from treecast_core.protocol.names import MANIFEST_FILE
 from treecast_core.protocol.trust import Target
-from treecast_core.relay.content import chunks, sources
+from treecast_core.relay.content import chunks
 from treecast_core.relay.content.chunk_file import ChunkFile, Unavailable
 from treecast_core.relay.content.folders import Unstorable
 from treecast_core.relay.content.manifest import Manifest
@@ -247,13 +247,14 @@ class Transfer:
 
     async def _check(self, file: ChunkFile) -> bool:
         """Whether the file on disk is whole. If it is not, the chunks that went bad are missing again."""
-        hashing = asyncio.to_thread(sources.hash_model, file.path, file.manifest)
-        whole, _ = await asyncio.gather(hashing, asyncio.to_thread(file.sync))
+        whole, _ = await asyncio.gather(asyncio.to_thread(file.hash_on_disk), asyncio.to_thread(file.sync))
         if whole == self._config.sha256 or file.missing:
             return not file.missing
         found = await self._digest(file)
         file.compare_disk(found.chunks)
-        if not file.missing and found.file != self._config.sha256:
+        if found.file == self._config.sha256 and not file.missing:  # A chunk went bad, but has been fetched again.
+            return True
+        if not file.missing:
             raise _Hopeless(Kind.FILE_HASH, "every chunk matches its signed hash, but the whole file does not")
         for index in islice(chunks.members(file.missing), REPORTED_BAD_CHUNKS):
             self._report(Kind.STORED_CHUNK, "it changed on disk before the whole-file check", index)

@@ -187,8 +187,8 @@ def test_a_disk_that_corrupts_writes_blames_no_parent_and_is_tried_ever_less_oft
 
 def test_a_model_that_cannot_be_put_in_place_is_not_hashed_again_at_each_try(scenario, monkeypatch):
     hashed = Mock()
-    hashed.whole.side_effect, hashed.in_chunks.side_effect = sources.hash_model, transfer.chunks.digest_model
-    monkeypatch.setattr(sources, "hash_model", hashed.whole)
+    hashed.whole.side_effect, hashed.in_chunks.side_effect = ChunkFile.hash_on_disk, transfer.chunks.digest_model
+    monkeypatch.setattr(ChunkFile, "hash_on_disk", lambda file: hashed.whole(file))
     monkeypatch.setattr(transfer.chunks, "digest_model", hashed.in_chunks)
 
     @scenario(1)
@@ -361,3 +361,17 @@ def test_a_hold_outlasts_the_mending_of_its_model(scenario):
         await asyncio.sleep(30)
 
         assert held.path.read_bytes() == MODEL
+
+
+@pytest.mark.parametrize(
+    "harm", [lambda path: damage(path, 10), lambda path: os.truncate(path, 100)], ids=["edit", "cut"]
+)
+def test_what_changes_on_disk_after_it_was_read_back_is_fetched_again(scenario, harm):
+    @scenario(1)
+    async def _(fleet):
+        number = await fleet.publish(model := MODEL * 4)
+        await asyncio.sleep(4)
+        harm(next(fleet.home.glob("d1/incoming/*.part")))
+
+        assert (await fleet.progress(number, 60)).missing == {}
+        assert fleet.latest("d1").path.read_bytes() == model

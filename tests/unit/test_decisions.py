@@ -56,7 +56,7 @@ def test_two_homes_on_the_same_private_range_are_different_sites():
 def test_a_claim_to_hold_someone_elses_model_gives_no_base():
     facts = Facts(held=(Held(2, b"theirs"), Held(1, b"mine")), channels={"default": ChannelFacts(1, [b"mine"])})
 
-    assert fleet_of([facts]).devices["d0"].bases("default") == [b"mine"]
+    assert fleet_of([facts]).devices["d0"].channels.bases("default") == [b"mine"]
 
 
 def test_the_status_of_thousands_is_a_summary_and_then_those_that_need_attention():

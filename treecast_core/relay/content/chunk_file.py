@@ -5,6 +5,7 @@ import hashlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
+from itertools import islice
 from pathlib import Path
 
 from treecast_core.errors import Untrusted
@@ -12,6 +13,7 @@ from treecast_core.protocol.messages import Coding, RoundConfig
 from treecast_core.protocol.names import MANIFEST_FILE
 from treecast_core.relay.content import chunks, coding, folders
 from treecast_core.relay.content.manifest import Manifest
+from treecast_core.relay.content.readback import Readback
 from treecast_core.relay.content.sources import OnDisk, Source, Stream
 from treecast_core.system.daemon import sync_disk_of, wait_for
 from treecast_core.system.disk import Disk
@@ -19,7 +21,9 @@ from treecast_core.system.files import sync
 
 WRITE_BATCH_BYTES = 512 << 10
 WRITE_DELAY_SECONDS = 0.25
-SYNC_EVERY_BYTES = 32 << 20  # Syncing as we go keeps the last sync short.
+# Syncing as we go, and ever more often towards the end, keeps the last sync short.
+MIN_SYNC_BYTES, MAX_SYNC_BYTES = 1 << 20, 32 << 20
+MAX_READBACK_BYTES = 4 << 20  # After each write. More would hold up the next.
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,6 +52,7 @@ class ChunkFile:
         self.have = 0
         self._disk, self._is_packed = disk, is_packed
         self._is_laid_out = False
+        self._readback = Readback()
         self._unwritten: dict[int, bytes] = {}
         self._found_on_disk: bytes | None = None
         self._write_due = asyncio.Event()
@@ -132,9 +137,12 @@ class ChunkFile:
                 if syncing and syncing.done():
                     syncing.result()
                     syncing = None
-                if not syncing and self.verified_bytes - synced >= SYNC_EVERY_BYTES:
+                if not (left := self.config.size - self.verified_bytes):
+                    continue
+                if not syncing and self.verified_bytes - synced >= min(MAX_SYNC_BYTES, max(MIN_SYNC_BYTES, left)):
                     synced = self.verified_bytes
                     syncing = asyncio.ensure_future(asyncio.to_thread(self.sync))
+                await self._read_back()
             if syncing:
                 await syncing
         finally:
@@ -146,6 +154,23 @@ class ChunkFile:
             await self._disk.run(self._write, batch)
             for index in batch:
                 del self._unwritten[index]
+
+    async def _read_back(self) -> None:
+        first_gap = min([*islice(chunks.members(self.missing), 1), *self._unwritten], default=self.config.chunks)
+        end = min(
+            first_gap * self.config.chunk_size, self.config.size, self._readback.hashed_bytes + MAX_READBACK_BYTES
+        )
+        if end > self._readback.hashed_bytes:
+            await self._disk.run(self._readback.advance, self._stream(), end)
+
+    def hash_on_disk(self) -> bytes | None:
+        """Of the whole model, or None if only hashing it afresh can tell. It blocks."""
+        readback, self._readback = self._readback, Readback()
+        has_wrong_size = self.manifest is None and self.path.stat().st_size != self.config.size
+        return None if has_wrong_size else readback.finish(self._stream(), self.config.size)
+
+    def _stream(self) -> Stream:
+        return Stream(OnDisk(self.path), None if self._is_packed else self.manifest)
 
     def sync(self) -> None:
         sync(self.path) if self.manifest is None else sync_disk_of(self.path)
@@ -169,7 +194,7 @@ class ChunkFile:
         known = [(index, self._unwritten.get(index)) for index in indexes]
 
         def read() -> list[CodedChunk | None]:
-            own = Stream(OnDisk(self.path), None if self._is_packed else self.manifest)
+            own = self._stream()
             return [self._load_one(own, index, data, how, base) for index, data in known]
 
         return await self._disk.run(read)
