@@ -133,11 +133,8 @@ class Snapshots:
             opened = {}
             for base in bases:
                 with suppress(OSError):  # A lost base costs only time.
-                    base_fd, its_manifest = (
-                        files.enter_context(self.path(base).open("rb")).fileno(),
-                        self._read_manifest(base),
-                    )
-                    opened[base] = Packed(OpenFile(base_fd), os.fstat(base_fd).st_size, its_manifest)
+                    base_fd = files.enter_context(self.path(base).open("rb")).fileno()
+                    opened[base] = Packed(OpenFile(base_fd), os.fstat(base_fd).st_size, self._read_manifest(base))
             options = alignment.options(Packed(OpenFile(fd), size, manifest), opened)
         return FileProfile(size, chunks.choose_chunk_size(size, coded=bool(options)), options)
 
@@ -168,6 +165,7 @@ class Snapshots:
             sync(self._folder)
             self._present |= {snapshot.digests.file}
             self._damaged.pop(snapshot.digests.file, None)
+            self._opened.pop(snapshot.digests.file, None)
 
     def keep_only(self, wanted: Set[bytes]) -> bool:
         """Deletes the others, and damaged ones. Returns whether there were any."""

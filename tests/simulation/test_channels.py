@@ -278,3 +278,15 @@ def test_a_restored_coordinator_learns_of_rounds_in_any_channel_and_uses_no_numb
         await asyncio.sleep(30)
 
         assert (held(fleet, "d1")[channel], fleet.latest("d1", channel).round > 1) == (b"new", True)
+
+
+def test_a_snapshot_that_has_lost_its_manifest_is_named_and_publishing_again_mends_it(scenario):
+    @scenario(1)
+    async def _(fleet):
+        await fleet.kill("d1")
+        number = await fleet.publish(tree := random_tree(0, 5, 9000))
+        next(fleet.home.glob(f"{ROOT}/models/*.manifest")).unlink()
+        fleet.start("d1")
+        assert "publish it again" in (await fleet.progress(number, 20)).missing["d1"]
+
+        await deliver(fleet, tree)
