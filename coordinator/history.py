@@ -1,6 +1,5 @@
 """Reads what has happened from the registry. It works whether or not `serve` runs."""
 
-import json
 import math
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
@@ -97,7 +96,7 @@ def rounds(folder: Path, channel: str | None) -> list[ListedRound]:
                 is_kept(folder, config.sha256),
                 config.round in standing,
                 is_cancelled,
-                json.loads(config.metadata or "{}"),
+                config.parse_metadata(),
             )
             for config, is_cancelled in _summaries(registry, channel)
         ]

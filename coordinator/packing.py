@@ -44,6 +44,8 @@ class _Walk:
         return UsageError(f"Cannot publish the folder: {shown[-300:]!r} {why}.")
 
     def entries(self, folder: bytes, above: tuple[Identity, ...]) -> Iterator[tuple[Entry, int]]:
+        if above[-1] in self.secret:
+            raise self.refuse(folder, "holds the fleet's keys. Publish a folder that has only the model")
         try:
             names = sorted(os.listdir(os.path.join(self.root, folder)))
         except OSError as error:
@@ -59,8 +61,6 @@ class _Walk:
                 raise self.refuse(path, f"is a special file ({what}), which devices cannot store. Move it out")
             elif _identity(status) in above:
                 raise self.refuse(path, "is a link to a folder that holds it, which makes a loop. Remove the link")
-            elif _identity(status) in self.secret:
-                raise self.refuse(path, "holds the fleet's keys. Publish a folder that has only the model")
             else:
                 yield Entry(path, EntryKind.FOLDER), 0
                 yield from self.entries(path, (*above, _identity(status)))
@@ -100,8 +100,6 @@ class Folder:
             top = _identity(os.stat(walk.root))
         except OSError as error:
             raise walk.refuse(b"", f"cannot be read ({reason(error)}). Check the path") from None
-        if top in walk.secret:
-            raise walk.refuse(b"", "holds the fleet's keys. Publish a folder that has only the model")
         for found in walk.entries(b"", (top,)):
             listing.append(found)
             if len(listing) > MAX_ENTRIES:

@@ -139,7 +139,8 @@ class Registry:
         return {row[0]: (self._decode(row[1], Enrolment), self._facts(row[2])) for row in rows}
 
     def _facts(self, data: bytes) -> Facts:
-        return with_default_channel(self._decode(data, Facts), self._decode(data, Format1Facts))
+        facts = self._decode(data, Facts)
+        return facts if facts.channels else with_default_channel(facts, self._decode(data, Format1Facts))
 
     def enrolments(self) -> dict[str, Enrolment]:
         rows = self._rows("SELECT id, enrolment FROM devices ORDER BY id")

@@ -1,6 +1,5 @@
 """Commands that show what is happening and what has happened."""
 
-import json
 import time
 from contextlib import suppress
 from hashlib import sha256
@@ -97,7 +96,7 @@ def show(folder: Path, number: int | None, channel: str | None, wants_json: bool
             "channel": config.channel,
             "name": config.name,
             "is_folder": config.manifest_sha256 is not None,
-            "metadata": json.loads(config.metadata or "{}"),
+            "metadata": config.parse_metadata(),
             "size": config.size,
             "sha256": config.sha256.hex(),
             "chunk_size": config.chunk_size,

@@ -2,7 +2,6 @@
 
 import asyncio
 import errno
-import json
 import logging
 from collections.abc import Awaitable, Callable
 from contextlib import AbstractContextManager
@@ -197,7 +196,7 @@ class Transfer:
         self._is_on_trial = True
         self._set_failure("")
         self._emit(Changed.STATUS)
-        model = Model(file.path, config.round, config.sha256.hex(), config.channel, json.loads(config.metadata or "{}"))
+        model = Model(file.path, config.round, config.sha256.hex(), config.channel, config.parse_metadata())
         if objection := await accept_model.objection_to(model):
             raise _Hopeless(Kind.REJECTED, f"accept_model refused it: {objection}")
         self._is_accepted = True

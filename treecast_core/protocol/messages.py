@@ -5,10 +5,11 @@ keys, tokens and rounds use that format too. PROTOCOL is the version of what tra
 own, so that both can tell the user which one needs an upgrade.
 """
 
+import json
 from collections.abc import Iterable
 from enum import StrEnum
 from itertools import accumulate, islice
-from typing import Annotated, TypeVar
+from typing import Annotated, Any, TypeVar
 
 import msgspec
 from msgspec import Meta
@@ -83,6 +84,9 @@ class RoundConfig(Message, frozen=True):
     @property
     def chunks(self) -> int:
         return -(-self.size // self.chunk_size)
+
+    def parse_metadata(self) -> dict[str, Any]:
+        return dict(json.loads(self.metadata or b"{}"))
 
     def chunk_length(self, index: int) -> int:
         return min(self.chunk_size, self.size - index * self.chunk_size)
@@ -243,7 +247,7 @@ class Status(Message, frozen=True):
     key_digest: Nonce = b""  # Of the last key message that it accepted, so that a dropped one is sent again.
     traffic: Traffic | None = None
     positions: Annotated[tuple[Position, ...], Meta(max_length=MAX_LISTED_CHANNELS)] = ()
-    is_partial: bool = False  # A report of progress: its models and positions cover only the channels under way.
+    is_partial: bool = False  # A report of progress: it has no models, and only the positions under way.
     download_limit: Count = 0
 
 

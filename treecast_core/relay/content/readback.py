@@ -5,11 +5,10 @@ several times quicker. It need only catch accidents: whoever can write a partial
 """
 
 import zlib
-from collections.abc import Iterator
 from hashlib import sha256
 
 from treecast_core.relay.content.manifest import model_sha256
-from treecast_core.relay.content.sources import BLOCK_BYTES, Stream
+from treecast_core.relay.content.sources import Stream
 
 
 class Readback:
@@ -20,7 +19,7 @@ class Readback:
         self._sha256 = sha256()
 
     def advance(self, stream: Stream, end: int) -> None:
-        for block in _blocks(stream, self.hashed_bytes, end):
+        for block in stream.blocks(self.hashed_bytes, end):
             self._sha256.update(block)
             self._crc = zlib.crc32(block, self._crc)
             self.hashed_bytes += len(block)
@@ -28,13 +27,9 @@ class Readback:
     def finish(self, stream: Stream, size: int) -> bytes | None:
         """The model's hash, or None if it has changed under us."""
         crc = 0
-        for block in _blocks(stream, 0, self.hashed_bytes):
+        for block in stream.blocks(0, self.hashed_bytes):
             crc = zlib.crc32(block, crc)
         if crc != self._crc:
             return None
         self.advance(stream, size)
         return model_sha256(self._sha256.digest(), stream.manifest)
-
-
-def _blocks(stream: Stream, start: int, end: int) -> Iterator[bytes]:
-    return (stream.read(offset, min(BLOCK_BYTES, end - offset)) for offset in range(start, end, BLOCK_BYTES))

@@ -67,6 +67,9 @@ class Stream:
         before = min(length, max(0, -offset))
         return (bytes(before) + self.source.read(path, max(0, offset), length - before)).ljust(length, b"\0")
 
+    def blocks(self, start: int, end: int, length: int = BLOCK_BYTES) -> Iterator[bytes]:
+        return (self.read(offset, min(length, end - offset)) for offset in range(start, end, length))
+
     def read_as_base(self, coding: Coding, offset: int, length: int) -> bytes:
         """The bytes that line up with the model's at `offset`."""
         parts, end, shift = [], offset + length, 0
@@ -82,8 +85,7 @@ class Stream:
 def blocks(path: Path, manifest: Manifest | None, length: int = BLOCK_BYTES) -> Iterator[bytes]:
     """All of a file, or of a folder's stream."""
     if manifest is not None and path.is_dir():
-        stream = Stream(OnDisk(path), manifest)
-        yield from (stream.read(at, min(length, manifest.size - at)) for at in range(0, manifest.size, length))
+        yield from Stream(OnDisk(path), manifest).blocks(0, manifest.size, length)
         return
     with path.open("rb") as file:
         while block := file.read(length):

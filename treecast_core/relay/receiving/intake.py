@@ -3,6 +3,8 @@
 import math
 from typing import Protocol
 
+from treecast_core.relay.limit import RateLimit
+
 WINDOW_BYTES = 8 << 20  # For all streams together. It fills 500 Mbit/s at a round trip of 100 ms.
 MAX_UNWRITTEN_BYTES = 4 << 20
 LIMITED_WINDOW_SECONDS = 0.2  # Under a limit, credit is what may come in one burst.
@@ -17,7 +19,7 @@ class Backlog(Protocol):
 class Intake:
     def __init__(self, limit: int) -> None:
         """`limit` is in bytes a second, and 0 means none."""
-        self._limit, self._paid_until = limit, -math.inf
+        self._limit = RateLimit(limit, LIMIT_SLACK_SECONDS)
         self._files: list[Backlog] = []
 
     def add(self, file: Backlog) -> None:
@@ -38,12 +40,11 @@ class Intake:
 
     def window(self, round_trip: float) -> float:
         """The credit of one download."""
-        return self.share * min(WINDOW_BYTES, self._limit * (LIMITED_WINDOW_SECONDS + round_trip) or math.inf)
+        return self.share * min(WINDOW_BYTES, self._limit.rate * (LIMITED_WINDOW_SECONDS + round_trip) or math.inf)
 
     def on_received(self, size: int, now: float) -> None:
-        if self._limit:
-            self._paid_until = max(self._paid_until, now - LIMIT_SLACK_SECONDS) + size / self._limit
+        self._limit.spend(size, now)
 
     def is_held_back(self, file: Backlog, now: float) -> bool:
         """While it is, its sources get no new credit and no pulls."""
-        return now < self._paid_until or self.is_congested(file)
+        return now < self._limit.free_at or self.is_congested(file)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 
+from treecast_core.relay.limit import RateLimit
 from treecast_core.relay.sending.streams import FirstReady, SendQueue, Urgency
 from treecast_core.relay.wire.frames import pack
 
@@ -15,9 +16,9 @@ class Scheduler:
     def __init__(self, first_ready: FirstReady, has_room: Callable[[bool, float], bool], limit: int) -> None:
         """`limit` is in bytes a second, and 0 means none."""
         self.sent_bytes = 0
-        self._first_ready, self._has_room, self._limit = first_ready, has_room, limit
+        self._first_ready, self._has_room = first_ready, has_room
         self._lines: list[dict[SendQueue, None]] = [{} for _ in Urgency]
-        self._limit_free_at = 0.0
+        self._limit = RateLimit(limit, LIMIT_SLACK_SECONDS)
         self._pull_turns = 0
 
     def wake(self, queue: SendQueue) -> None:
@@ -37,13 +38,13 @@ class Scheduler:
         """After `next_frame` has given nothing, the time at which it may give more without anyone being woken."""
         if not self.is_held_back:
             return math.inf
-        return self._limit_free_at if self._limit_free_at > now else now + WINDOW_POLL_SECONDS
+        return self._limit.free_at if self._limit.free_at > now else now + WINDOW_POLL_SECONDS
 
     def next_frame(self, now: float) -> tuple[SendQueue, bytes] | None:
         """A packed frame, which counts as sent. Its queue is out of the line until it is woken again."""
         for urgency, line in enumerate(self._lines):
             while line:
-                if self._limit_free_at > now or not (
+                if self._limit.free_at > now or not (
                     urgency == Urgency.UNBOUNDED or self._has_room(urgency == Urgency.PUSH, now)
                 ):
                     return None
@@ -52,9 +53,7 @@ class Scheduler:
                 if frame := queue.next_frame(self._first_ready, now):
                     data = pack(frame)
                     self.sent_bytes += len(data)
-                    if self._limit:
-                        self._limit_free_at = max(self._limit_free_at, now - LIMIT_SLACK_SECONDS)
-                        self._limit_free_at += len(data) / self._limit
+                    self._limit.spend(len(data), now)
                     return queue, data
         return None
 
