@@ -1,4 +1,5 @@
 import os
+import random
 import time
 from contextlib import closing
 
@@ -10,6 +11,7 @@ from tests.simulation.world import FakeWorker, VirtualLoop
 @pytest.fixture
 def simulate(monkeypatch):
     """Runs a coroutine in virtual time, and fails if any callback has crashed."""
+    random.seed(0)  # Relays break ties at random, and a test must take the same course every time.
     loop, crashes = VirtualLoop(), []
     loop.set_exception_handler(lambda _loop, context: crashes.append(context))
     monkeypatch.setattr(os, "fsync", lambda _fd: None)

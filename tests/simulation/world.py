@@ -12,6 +12,7 @@ from treecast_core.relay.wire.link import Link
 from treecast_core.system.daemon import now
 
 WINDOW_BYTES = 24 << 10
+LAN_SPEED = 20  # Times the host's uplink.
 
 
 class VirtualLoop(asyncio.SelectorEventLoop):
@@ -86,7 +87,8 @@ class Host:
     def __init__(self, hosts, name, certificate, rate, latency, hidden=False, site=""):
         self.hosts, self.name, self.certificate = hosts, name, certificate
         self.rate, self.latency, self.hidden, self.site = rate, latency, hidden, site
-        self.plugged, self.fault, self.events, self.free_at, self.links = True, None, None, 0.0, []
+        self.plugged, self.fault, self.events, self.links = True, None, None, []
+        self.free_at = {True: 0.0, False: 0.0}  # On its LAN, and on its uplink.
         self.disk_latency, self.disk_rate = 0.001, 1e9
         self.forge = None  # Rewrites each status that it publishes.
         hosts[name] = self
@@ -127,6 +129,7 @@ class FakeLink(Link):
         super().__init__(events, other.name, other.certificate, round_trip, dialled=dialled)
         self.remote, self._host, self._other = (other.name, other.port), host, other
         self._under_way, self._in_flight = deque(), 0
+        self._is_local = "" != host.site == other.site
         host.links.append(self)
 
     @property
@@ -146,10 +149,14 @@ class FakeLink(Link):
         host, self.last_sent = self._host, now()
         if host.fault and data[5] == frames.Chunk.__struct_config__.tag:
             data = data[:-1] + bytes([data[-1] ^ 1]) if host.fault == "lies" else frames.pack(frames.Heartbeat())
-        host.free_at = max(now(), host.free_at) + len(data) / host.rate
         self._in_flight += len(data)
+        self._queue(data)
+
+    def _queue(self, data):
+        host, is_local = self._host, self._is_local
+        host.free_at[is_local] = max(now(), host.free_at[is_local]) + len(data) / host.rate / LAN_SPEED**is_local
         self._under_way.append(data)
-        later(host.free_at - now() + host.latency + self._other.latency, self._arrive)
+        later(host.free_at[is_local] - now() + host.latency + self._other.latency, self._arrive)
 
     def _arrive(self):
         data = self._under_way.popleft()
@@ -165,8 +172,7 @@ class FakeLink(Link):
             self.events.on_drained(self)
 
     def _release(self):
-        self._under_way.append(b"")
-        later(max(0, self._host.free_at - now()) + self._host.latency + self._other.latency, self._arrive)
+        self._queue(b"")
 
 
 class FakeBroker:
