@@ -4,7 +4,6 @@ import os
 import sys
 
 from bench import results
-from bench.cases import broadcast, changing, channels, coding, commands, faults, fleets, networks, resources, scale  # noqa: F401
 
 if os.geteuid():
     sys.exit("The benchmark builds network namespaces, so it needs root.")

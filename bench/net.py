@@ -70,6 +70,13 @@ def bound(links, size):
     return size * 8 / (mbit * 1e6 * GOODPUT)
 
 
+def bound_up(links, size):
+    """The least seconds in which any scheme can sum `size` bytes from every device at the coordinator."""
+    root, *devices = links
+    mbit = min(root.down, min(link.up for link in devices), sum(link.down for link in links) / len(devices))
+    return size * 8 / (min(mbit, WAN.up if any(link.site for link in devices) else mbit) * 1e6 * GOODPUT)
+
+
 def batch(tool, namespace, lines):
     where = ["-n", namespace] if namespace else []
     subprocess.run([tool, *where, "-batch", "-"], input="\n".join(lines), text=True, check=True)
@@ -240,6 +247,9 @@ class Net(ExitStack):
 
     def sent(self, host):
         return self._counters(host, "eth0")[1]
+
+    def out_of_site(self, site):
+        return self._counters("hub", f"out{site}")[1]
 
     def into_site(self, site):
         return self._counters("hub", f"in{site}")[1]

@@ -1,12 +1,13 @@
 """What a user would pick instead. Each gets its best case: already running, no TLS, no fsync, hashed beforehand."""
 
 import json
+import os
 import random
 import subprocess
 import sys
 import tempfile
 import time
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 from bench.net import stop
@@ -41,24 +42,56 @@ def _check(file, copies):
     assert all(hash_model(copy, None) == expected for copy in copies)
 
 
+@contextmanager
+def _nginx(net, folder, root):
+    config = Path(folder, "nginx.conf")
+    server = f"server {{ listen {net.ip(0)}:8080; root {root}; dav_methods PUT; client_max_body_size 0; }}"
+    config.write_text(
+        f"user root; daemon off; pid {folder}/pid; error_log stderr; events {{}} http {{ access_log off; sendfile on; "
+        f"send_timeout 600; client_body_timeout 600; client_body_temp_path {folder}/bodies; {server} }}"
+    )
+    nginx = net.spawn(0, "nginx", "-c", config)
+    time.sleep(0.5)
+    try:
+        yield f"http://{net.ip(0)}:8080"
+    finally:
+        stop(nginx)
+
+
+def _curl(net, host, option, path, url):
+    script = f'echo; read go; curl -fsS --retry 5 --retry-all-errors --noproxy "*" {option} "$0" "$1" && date +%s.%N'
+    return net.spawn(host, "sh", "-c", script, path, url, **PIPES)
+
+
 def star(net, file):
-    with tempfile.TemporaryDirectory() as folder:
-        config = Path(folder, "nginx.conf")
-        server = f"server {{ listen {net.ip(0)}:8080; root {file.parent}; }}"
-        config.write_text(
-            f"user root; daemon off; pid {folder}/pid; error_log stderr; events {{}} "
-            f"http {{ access_log off; sendfile on; send_timeout 600; {server} }}"
+    with tempfile.TemporaryDirectory() as folder, _nginx(net, folder, file.parent) as url:
+        seconds = _race(
+            {host: _curl(net, host, "-o", f"{folder}/{host}", f"{url}/{file.name}") for host in net.hosts[1:]}
         )
-        nginx = net.spawn(0, "nginx", "-c", config)
-        time.sleep(0.5)
-        script = 'echo; read go; curl -fsS --retry 5 --retry-all-errors --noproxy "*" -o "$0" "$1" && date +%s.%N'
-        url, devices = f"http://{net.ip(0)}:8080/{file.name}", net.hosts[1:]
-        try:
-            seconds = _race({n: net.spawn(n, "sh", "-c", script, f"{folder}/{n}", url, **PIPES) for n in devices})
-        finally:
-            stop(nginx)
-        _check(file, [Path(folder, str(host)) for host in devices])
+        _check(file, [Path(folder, str(host)) for host in net.hosts[1:]])
         return seconds
+
+
+def star_up(net, files, conditions=nullcontext):
+    """Each device uploads its file. Nothing is summed."""
+    with tempfile.TemporaryDirectory() as folder, _nginx(net, folder, folder) as url:
+        uploads = {host: _curl(net, host, "-T", file, f"{url}/{host}") for host, file in files.items()}
+        seconds = _race(uploads, conditions=conditions)
+        for host, file in files.items():
+            _check(file, [Path(folder, str(host))])
+        return seconds
+
+
+def gloo(net, count, trials):
+    """Seconds for each of `trials`, an operation of torch.distributed and a type, on `count` numbers."""
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "eth0", "OMP_NUM_THREADS": "1"}
+    words = sys.executable, "-m", "bench.gloo", net.ip(0), len(net.hosts), count, json.dumps(trials)
+    ranks = {host: net.spawn(host, *words, host, env=environment, **PIPES) for host in net.hosts}
+    try:
+        return [_race(ranks) for _ in trials]
+    finally:
+        for rank in ranks.values():
+            stop(rank)
 
 
 def swarm(net, file, setting, during=None, lost=(), conditions=nullcontext):

@@ -12,6 +12,7 @@ from pathlib import Path
 
 DATA = Path(__file__).parent / "data"
 CLIENTS, STEPS, BATCH = 4, 16, 16
+UPDATES = 32
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 
 
@@ -24,26 +25,52 @@ def models(run):
     return sorted((DATA / run).iterdir())
 
 
-def _fedavg(model, loss, labels, optimiser, rounds):
+def updates():
+    """The CNN's last model, and what 32 clients make of it, each with the size of its shard."""
+    from safetensors.torch import load_file, save_file
+
+    last = models("cnn-float32")[-1]
+    if not (DATA / "cnn-updates/done").exists():
+        model, loss, labels, optimiser = cnn()
+        model.load_state_dict(load_file(last))
+        for number, shard in enumerate(shards(labels, UPDATES)):
+            save_file(
+                trained(model, loss, shard, optimiser), _path("cnn-updates", f"{number:02}-{len(shard)}.safetensors")
+            )
+        (DATA / "cnn-updates/done").touch()
+    return last, [(path, int(path.stem[3:])) for path in sorted((DATA / "cnn-updates").glob("*.safetensors"))]
+
+
+def shards(labels, count):
     import torch
 
-    shards = (labels + torch.rand(len(labels)) * labels.max()).argsort().chunk(CLIENTS)
+    return (labels + torch.rand(len(labels)) * labels.max()).argsort().tensor_split(count)
+
+
+def trained(model, loss, shard, optimiser, steps=STEPS):
+    import torch
+
+    local = copy.deepcopy(model).train()
+    stepper = optimiser(local.parameters())
+    for _ in range(steps):
+        stepper.zero_grad()
+        loss(local, shard[torch.randint(len(shard), (BATCH,))]).backward()
+        stepper.step()
+    return local.state_dict()
+
+
+def _fedavg(model, loss, labels, optimiser, rounds):
+    parts = shards(labels, CLIENTS)
     for _ in range(rounds):
         average = dict.fromkeys(model.state_dict(), 0)
-        for shard in shards:
-            local = copy.deepcopy(model).train()
-            stepper = optimiser(local.parameters())
-            for _ in range(STEPS):
-                stepper.zero_grad()
-                loss(local, shard[torch.randint(len(shard), (BATCH,))]).backward()
-                stepper.step()
-            for key, value in local.state_dict().items():
+        for shard in parts:
+            for key, value in trained(model, loss, shard, optimiser).items():
                 average[key] = average[key] + value * len(shard)
         model.load_state_dict({key: value / len(labels) for key, value in average.items()})
         yield model.state_dict()
 
 
-def _cnn():
+def cnn():
     import torch
     from sklearn.datasets import load_digits
     from torch import nn
@@ -53,12 +80,11 @@ def _cnn():
     images, labels = nn.functional.interpolate(small, 28, mode="bilinear"), torch.tensor(digits.target)
     blocks = [[nn.Conv2d(a, b, 5, padding=2), nn.ReLU(), nn.MaxPool2d(2)] for a, b in ((1, 32), (32, 64))]
     model = nn.Sequential(*blocks[0], *blocks[1], nn.Flatten(), nn.Linear(3136, 512), nn.ReLU(), nn.Linear(512, 10))
-    return _fedavg(
+    return (
         model,
         lambda local, batch: nn.functional.cross_entropy(local(images[batch]), labels[batch]),
         labels,
         lambda weights: torch.optim.SGD(weights, lr=0.01, momentum=0.9, weight_decay=5e-4),
-        rounds=10,
     )
 
 
@@ -133,7 +159,10 @@ def _write_all():
     from safetensors.torch import save_file
 
     torch.manual_seed(0)
-    for name, run, dtypes in (("cnn", _cnn, ("float32", "bfloat16")), ("minilm", _minilm, ("float32",))):
+    for name, run, dtypes in (
+        ("cnn", lambda: _fedavg(*cnn(), rounds=10), ("float32", "bfloat16")),
+        ("minilm", _minilm, ("float32",)),
+    ):
         for number, state in enumerate(run(), 1):
             for dtype in dtypes:
                 cast = {key: value.to(getattr(torch, dtype)).contiguous() for key, value in state.items()}

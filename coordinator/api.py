@@ -1,19 +1,20 @@
 """The Python API. It keeps no connection and no shared state, so any thread may use it."""
 
+import json
 import math
 import time
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from coordinator import control, submission
-from coordinator.submission import ModelFile
+from coordinator import control, fetching, submission
 from treecast_core.errors import UsageError
 from treecast_core.protocol.names import DEFAULT_CHANNEL, check_channel
-from treecast_core.system.files import COORDINATOR, StrPath
+from treecast_core.system.files import COORDINATOR, Payload, StrPath
 
 POLL_SECONDS = 0.2
+MIN_BITS, MAX_BITS = 8, 16
 STALL_SECONDS = 60
 SLOWEST_CHECK_RATE = 20e6  # Bytes a second at which a small device hashes a finished file, with nothing to report.
 
@@ -37,6 +38,35 @@ class Progress:
     fraction: float  # Of all the bytes that all recipients need.
 
 
+@dataclass(frozen=True)
+class ReplyProgress:
+    replied: int
+    counted: int
+    recipients: int
+    fraction: float  # Of all recipients' replies, how much has arrived.
+
+
+@dataclass(frozen=True)
+class _Gathered:
+    round: int
+    weights: dict[str, float]  # Of exactly the devices that count.
+    metrics: dict[str, dict[str, Any]]
+    missing: dict[str, str]  # All others, each with the reason.
+    quorum_met: bool
+    seconds: float
+    wire_bytes: int  # What the coordinator has received.
+
+
+@dataclass(frozen=True)
+class Mean(_Gathered):
+    arrays: dict[str, Any] = field(repr=False)  # Empty if no device counts, or if it was written to a file.
+
+
+@dataclass(frozen=True)
+class Replies(_Gathered):
+    files: dict[str, Path]
+
+
 class Delivery:
     """A round under way. It goes on whether or not anyone waits for it."""
 
@@ -58,8 +88,7 @@ class Delivery:
         timeout, when progress has stopped.
         """
         needed = quorum_count(quorum, self.recipients)
-        if not all(isinstance(span, int | float) and span >= 0 for span in (grace, timeout or 0)):
-            raise UsageError("grace and timeout must be numbers of seconds, 0 or more.")
+        _check_spans(grace, timeout)
         patience = STALL_SECONDS + self._size / SLOWEST_CHECK_RATE
         deadline = time.monotonic() + (patience if timeout is None else timeout)
         met, best = False, (0, 0)
@@ -82,6 +111,88 @@ class Delivery:
                 best, deadline = max(best, so_far), time.monotonic() + patience
             if latest.delivered >= self.recipients or time.monotonic() >= deadline or not (met or latest.hopeful):
                 return self._result(needed)
+
+    def average(
+        self,
+        quorum: int | float | None = None,
+        grace: float = 0,
+        timeout: float | None = None,
+        bits: int | None = None,
+        *,
+        out: StrPath | None = None,
+        max_bytes: int | None = None,
+        on_progress: Callable[[ReplyProgress], object] | None = None,
+    ) -> Mean:
+        """The weighted mean of the devices' replies, summed on the way. With `out`, it is written to that file.
+
+        It returns once `quorum` replies count and `grace` is over, at the timeout, or when no more can come.
+        `bits`, from 8 to 16, trades precision for speed.
+        """
+        if bits is not None and not (isinstance(bits, int) and MIN_BITS <= bits <= MAX_BITS):
+            raise UsageError(
+                f"bits must be from {MIN_BITS} to {MAX_BITS}, not {bits!r}. Leave it out for full precision."
+            )
+        request = self._request(quorum, grace, timeout, max_bytes, is_sum=True, bits=bits)
+        with fetching.mean_file(out) as sink:
+            gathered = self._gather(request, sink, on_progress)
+            return Mean(**vars(gathered), arrays=sink.deliver())
+
+    def collect(
+        self,
+        folder: StrPath,
+        quorum: int | float | None = None,
+        grace: float = 0,
+        timeout: float | None = None,
+        *,
+        max_bytes: int | None = None,
+        on_progress: Callable[[ReplyProgress], object] | None = None,
+    ) -> Replies:
+        """Fetches each reply as it is, into `folder`. It returns when `average` would, and resumes an earlier call."""
+        request, sink = (
+            self._request(quorum, grace, timeout, max_bytes, is_sum=False),
+            fetching.CopiesFolder(folder, self.round),
+        )
+        gathered = self._gather(request, sink, on_progress)
+        gathered.missing.update(sink.damaged)
+        return Replies(**vars(gathered), files=sink.deliver())
+
+    def _request(
+        self,
+        quorum: int | float | None,
+        grace: float,
+        timeout: float | None,
+        max_bytes: int | None,
+        *,
+        is_sum: bool,
+        bits: int | None = None,
+    ) -> control.Gather:
+        _check_spans(grace, timeout)
+        if max_bytes is not None and not (isinstance(max_bytes, int | float) and max_bytes >= 1):
+            raise UsageError(f"max_bytes must be a positive number, not {max_bytes!r}.")
+        most = int(min(max_bytes, 1 << 53)) if max_bytes else None
+        return control.Gather(
+            self.round, is_sum, quorum_count(quorum, self.recipients), float(grace), timeout, most, bits
+        )
+
+    def _gather(
+        self, request: control.Gather, sink: fetching.Sink, on_progress: Callable[[ReplyProgress], object] | None
+    ) -> _Gathered:
+        def tell(progress: control.GatherProgress) -> None:
+            if on_progress:
+                on_progress(ReplyProgress(progress.replied, progress.counted, self.recipients, progress.fraction))
+
+        began = time.monotonic()
+        done = fetching.gather(self._folder, request, sink, tell)
+        counted = dict(sorted(sink.counted.items()))
+        return _Gathered(
+            done.round,
+            {name: each.weight for name, each in counted.items()},
+            {name: json.loads(each.metrics or b"{}") for name, each in counted.items()},
+            done.missing,
+            len(counted) >= max(1, request.needed),
+            time.monotonic() - began,
+            done.wire_bytes,
+        )
 
     def cancel(self) -> None:
         """Stops the round. Devices that already have the model keep it."""
@@ -106,7 +217,7 @@ class Coordinator:
 
     def publish(
         self,
-        model: ModelFile,
+        model: Payload,
         to: Iterable[str] | None = None,
         *,
         sites: Iterable[str] | None = None,
@@ -122,8 +233,8 @@ class Coordinator:
     ) -> Delivery:
         """Starts a round with a snapshot of `model`, and returns without waiting for devices.
 
-        `model` is bytes, or the path of a file or a folder. With `expires`, the channel is removed that many seconds
-        from now, unless it is published to again.
+        `model` is a dict of arrays, bytes, or a file's or a folder's path. With `expires`, the channel is removed that
+        many seconds from now, unless it is published to again.
         """
         began = time.monotonic()
         request = submission.request_for(
@@ -139,6 +250,13 @@ class Coordinator:
             expires=expires,
         )
         return Delivery(self.folder, submission.submit(self.folder, model, request), began)
+
+    def delivery(self, round: int | None = None, *, channel: str | None = None) -> Delivery:
+        """A round that has already started, such as before this program was restarted. By default, the latest."""
+        if not isinstance(round, int | None):
+            raise UsageError(f"A round is a number, not {type(round).__name__}.")
+        request = control.Recall(round, None if channel is None else check_channel(channel))
+        return Delivery(self.folder, control.call(self.folder, request, control.Started), time.monotonic())
 
     def remove_channel(self, channel: str) -> None:
         """Ends its rounds, and deletes its models on every device, on absent ones when they return."""
@@ -160,3 +278,8 @@ def quorum_count(quorum: int | float | None, recipients: int) -> int:
     raise UsageError(
         f"The quorum must be a count from 1 to {recipients} or a share above 0 and up to 1.0, not {quorum!r}."
     )
+
+
+def _check_spans(grace: float, timeout: float | None) -> None:
+    if not all(isinstance(span, int | float) and span >= 0 for span in (grace, timeout or 0)):
+        raise UsageError("grace and timeout must be numbers of seconds, 0 or more.")

@@ -93,6 +93,63 @@ class RoundProgress(msgspec.Struct):
     missing: dict[str, str]
 
 
+class Recall(_Request):
+    """A round that has started. With no number, the latest."""
+
+    round: int | None = None
+    channel: str | None = None
+
+
+class Gather(_Request):
+    """For a round's replies. A socket travels beside it, for the `Tidings`; closing that calls it off."""
+
+    round: int
+    is_sum: bool
+    needed: int
+    grace: float
+    timeout: float | None
+    max_bytes: int | None  # Of one reply.
+    bits: int | None = None
+    room: int = 0  # For copies, as are the next two.
+    held: dict[str, int] = {}  # How many bytes are there already, by `part_name`.
+    done: frozenset[str] = frozenset()  # Devices that counted before `serve` was restarted.
+
+
+class GatherProgress(msgspec.Struct, tag=True):
+    replied: int
+    counted: int
+    fraction: float
+
+
+class Piece(msgspec.Struct, tag=True):
+    """Of the mean's file, or of the copy with this `part_name`."""
+
+    name: str
+    offset: int
+    data: bytes
+
+
+class Counted(msgspec.Struct, tag=True):
+    device: str
+    weight: float
+    metrics: bytes
+    file_name: str
+    sha256: bytes
+
+
+Tidings = GatherProgress | Piece | Counted
+
+
+def part_name(file_name: str, sha256: bytes) -> str:
+    return f".{file_name}.{sha256.hex()}.part"
+
+
+class Gathered(msgspec.Struct):
+    round: int
+    missing: dict[str, str]
+    wire_bytes: int
+
+
 class Cancel(_Request):
     round: int | None = None
     channel: str | None = None
@@ -127,6 +184,7 @@ class Holding(msgspec.Struct):
     sha256: str | None = None
     target: int | None = None
     missed: int = 0
+    replied: bool = False  # To its target.
 
     @property
     def is_behind(self) -> bool:
@@ -160,6 +218,7 @@ class ChannelView(msgspec.Struct):
     standing: list[int]
     devices: int = 0
     behind: int = 0
+    replied: int = 0
 
 
 class FleetView(msgspec.Struct):
@@ -171,7 +230,7 @@ class FleetView(msgspec.Struct):
     channels: dict[str, ChannelView]
 
 
-Request = Publish | Watch | Cancel | RemoveChannel | Describe | Reload | Flush
+Request = Publish | Watch | Recall | Gather | Cancel | RemoveChannel | Describe | Reload | Flush
 
 
 class Reply(msgspec.Struct):

@@ -3,10 +3,10 @@
 import msgspec
 
 from coordinator.control import Selection
-from coordinator.planning.alignment import Option
 from coordinator.planning.model import Plan, Topology
 from coordinator.planning.rates import DownlinkEstimate, UplinkEstimate
 from treecast_core.protocol.messages import Address, Addresses, Held, RoundConfig, Signed, decode
+from treecast_core.relay.content.alignment import Option
 
 
 class Enrolment(msgspec.Struct, omit_defaults=True):
@@ -26,6 +26,7 @@ class ChannelFacts(msgspec.Struct, omit_defaults=True):
     published: list[bytes] = []  # The latest models that were meant for it: the only bases it may use.
     missed: int = 0  # Rounds in a row that named it and were overtaken before it had them.
     removed_at: int = 0  # The channel was removed after this round, and the device had not confirmed that.
+    replied: bool = False  # To its target.
 
     @property
     def is_removed(self) -> bool:
@@ -64,12 +65,28 @@ class Outcome(msgspec.Struct, omit_defaults=True):
     verified_bytes: int = 0
     wire_bytes: int = 0
     timeline: list[tuple[float, int]] = []
+    replied: float | None = None
+    counted: bool = False  # Its reply has been taken.
 
 
 class Revision(msgspec.Struct):
     at: float
     cause: str
     places: int
+
+
+class GatheringRecord(msgspec.Struct):
+    """One `average` or `collect`."""
+
+    is_sum: bool
+    bits: int | None
+    at: float
+    seconds: float = 0
+    counted: int = 0
+    groups: int = 0
+    wire_bytes: int = 0
+    setbacks: list[tuple[float, str]] = []
+    missing: dict[str, str] = {}  # The first few.
 
 
 class RoundRecord(msgspec.Struct):
@@ -82,6 +99,7 @@ class RoundRecord(msgspec.Struct):
     cancelled: bool = False
     successor: int | None = None  # The round that took over when this one's number turned out to be used.
     bound_seconds: float = 0
+    gatherings: list[GatheringRecord] = []
 
     @property
     def config(self) -> RoundConfig:

@@ -1,6 +1,5 @@
 """Checks the arguments of a publish, and hands the model to `serve`."""
 
-import json
 import os
 import shutil
 import stat
@@ -13,17 +12,14 @@ from typing import Any
 import msgspec
 
 from coordinator import control
-from treecast_core.errors import UsageError, reason
-from treecast_core.protocol.messages import MAX_METADATA_BYTES
+from treecast_core.errors import TreecastError, UsageError, reason
+from treecast_core.protocol import attachments
 from treecast_core.protocol.names import MANIFEST_FILE, METADATA_FILE, check_channel, check_name, is_file_name
-from treecast_core.system.files import StrPath
+from treecast_core.system.files import Bytes, Payload, StrPath
 
-MAX_METADATA_DEPTH = 8
-UNNAMED = "model.bin"
+UNNAMED, UNNAMED_ARRAYS = "model.bin", "model.safetensors"
 PIPE_BUFFER_BYTES = 64 << 10
 
-Bytes = bytes | bytearray | memoryview
-ModelFile = StrPath | Bytes
 Names = Iterable[str] | None
 
 
@@ -38,7 +34,7 @@ def selection(to: Names, sites: Names, labels: Names) -> control.Selection:
 
 
 def request_for(
-    model: ModelFile,
+    model: Payload,
     *,
     name: str | None,
     channel: str,
@@ -50,8 +46,8 @@ def request_for(
     expires: float | None = None,
     **others: object,
 ) -> control.Publish:
-    if not isinstance(model, str | os.PathLike | Bytes):
-        raise UsageError(f"The model must be a path or bytes, not {type(model).__name__}.")
+    if not isinstance(model, str | os.PathLike | Bytes | Mapping):
+        raise UsageError(f"The model must be a dict of arrays, a path or bytes, not {type(model).__name__}.")
     if model == "":  # An unset variable must not mean the working folder.
         raise UsageError("The model's path is empty. Give a file or a folder.")
     if seed is not None and sample is None:
@@ -60,7 +56,7 @@ def request_for(
         raise UsageError("A sample cannot be standing, since no later device would match it. Leave one of them out.")
     if expires is not None and not (isinstance(expires, int | float) and expires > 0):
         raise UsageError(f"expires must be a number of seconds above 0, not {expires!r}.")
-    name = name or (UNNAMED if isinstance(model, Bytes) else os.path.basename(os.path.abspath(model)))
+    name = name or _name_of(model)
     if not isinstance(name, str) or not is_file_name(name) or name in (MANIFEST_FILE, METADATA_FILE):
         raise UsageError(f"Devices cannot store a model named {name!r}. Give it a plain UTF-8 name, with no slash.")
     if topology not in ("striped", "binary"):
@@ -68,7 +64,7 @@ def request_for(
     fields = {
         "name": name,
         "channel": check_channel(channel),
-        "metadata": _encode_metadata({} if metadata is None else metadata),
+        "metadata": attachments.encode({} if metadata is None else metadata, "metadata"),
         "sample": sample,
         "seed": seed % (1 << 63) if isinstance(seed, int) else seed,
         "topology": topology,
@@ -81,40 +77,32 @@ def request_for(
         raise UsageError(f"Cannot publish with these arguments: {error}.") from None
 
 
-def _encode_metadata(metadata: Mapping[str, Any]) -> bytes:
-    too_large = UsageError(f"The metadata is over the limit of {MAX_METADATA_BYTES} bytes. Put the rest in the model.")
-    count = 0
-
-    def plain(value: object, depth: int) -> object:
-        nonlocal count
-        if (count := count + 1) > MAX_METADATA_BYTES:
-            raise too_large
-        if depth > MAX_METADATA_DEPTH:
-            raise ValueError(f"it nests more than {MAX_METADATA_DEPTH} levels deep")
-        if isinstance(value, Mapping):
-            if not all(isinstance(key, str) for key in value):
-                raise ValueError("its keys must be text")
-            return {key: plain(each, depth + 1) for key, each in value.items()}
-        if isinstance(value, list | tuple):
-            return [plain(each, depth + 1) for each in value]
-        return plain(value.tolist(), depth) if hasattr(value, "tolist") else value  # NumPy's and PyTorch's numbers.
-
-    try:
-        if not isinstance(metadata, Mapping):
-            raise TypeError(f"it must be a dict, not {type(metadata).__name__}")
-        encoded = json.dumps(plain(metadata, 0), allow_nan=False, ensure_ascii=False, separators=(",", ":")).encode()
-    except (TypeError, ValueError) as error:
-        raise UsageError(f"Cannot send this metadata: {error}. Give text, finite numbers, lists and dicts.") from None
-    if len(encoded) > MAX_METADATA_BYTES:
-        raise too_large
-    return encoded if metadata else b""
+def _name_of(model: Payload) -> str:
+    if isinstance(model, Mapping):
+        return UNNAMED_ARRAYS
+    return UNNAMED if isinstance(model, Bytes) else os.path.basename(os.path.abspath(model))
 
 
-def submit(folder: Path, model: ModelFile, request: control.Publish) -> control.Started:
+def submit(folder: Path, model: Payload, request: control.Publish) -> control.Started:
+    if isinstance(model, Mapping):
+        return _submit_arrays(folder, model, request)
     if not isinstance(model, Bytes) and os.path.isdir(model):
         return _submit_folder(folder, Path(model), request)
     with _opened(model) as fd:
         return control.call(folder, request, control.Started, [fd])
+
+
+def _submit_arrays(folder: Path, arrays: Mapping[str, Any], request: control.Publish) -> control.Started:
+    from treecast_core.arrays import files  # Only now, so that other commands start fast.
+
+    try:
+        with tempfile.TemporaryDirectory() as home:
+            files.save(arrays, path := Path(home, UNNAMED_ARRAYS))
+            return submit(folder, path, request)
+    except OSError as error:
+        raise TreecastError(
+            f"Cannot save the arrays in {tempfile.gettempdir()}: {reason(error)}. Set $TMPDIR."
+        ) from None
 
 
 def _submit_folder(folder: Path, model: Path, request: control.Publish) -> control.Started:
@@ -137,7 +125,7 @@ def _submit_folder(folder: Path, model: Path, request: control.Publish) -> contr
 
 
 @contextmanager
-def _opened(model: ModelFile) -> Iterator[int]:
+def _opened(model: StrPath | Bytes) -> Iterator[int]:
     with ExitStack() as files:
         try:
             if isinstance(model, Bytes):

@@ -8,7 +8,7 @@ import click
 from edge_agent.storage.models import Model, Models
 from treecast_core.errors import TreecastError, UsageError
 from treecast_core.protocol.names import DEFAULT_CHANNEL
-from treecast_core.system.cli import Commands, Seconds, command_line, folder_option, say
+from treecast_core.system.cli import Commands, Seconds, command_line, folder_option, key_values, say
 from treecast_core.system.files import AGENT
 from treecast_core.system.imports import deferring
 
@@ -127,6 +127,18 @@ def wait(
 ) -> None:
     """Wait for a model, and print its path."""
     _print(Models(folder, channel).wait_for(sha256, after=after, timeout=timeout), wants_json)
+
+
+@main.command()
+@with_folder
+@click.option("--round", "number", type=click.IntRange(1, 1 << 53), metavar="N", required=True, help="The model's.")
+@click.argument("file", type=click.Path(readable=False))
+@click.option("--weight", type=float, default=1, metavar="W", show_default=True, help="Such as the count of examples.")
+@click.option("--metric", "metrics", multiple=True, callback=key_values, metavar="KEY=VALUE", help="Such as loss=0.31.")
+def reply(folder: Path, number: int, file: str, weight: float, metrics: dict[str, object]) -> None:
+    """Hand the agent this device's reply to a round. A FILE of - is the standard input."""
+    Models(folder).reply(number, "/dev/stdin" if file == "-" else file, weight, metrics)
+    say(f"The reply to round {number} is stored. The agent sends it when the coordinator asks.")
 
 
 @main.command()

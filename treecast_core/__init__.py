@@ -2,5 +2,5 @@
 
 from treecast_core.errors import TreecastError, UsageError
 
-__version__ = "0.5.0"
+__version__ = "0.6.0"
 __all__ = ["TreecastError", "UsageError"]

@@ -2,7 +2,7 @@
 
 import click
 
-from coordinator.cli import fleet, inspect, publish, setup
+from coordinator.cli import fleet, inspect, publish, replies, setup
 from treecast_core.system.cli import Commands
 
 
@@ -12,6 +12,6 @@ def main() -> None:
     """Send a model to a fleet of devices about once, down signed trees. Try `treecast demo`."""
 
 
-for module in (setup, fleet, publish, inspect):
+for module in (setup, fleet, publish, replies, inspect):
     for command in module.commands.commands.values():
         main.add_command(command)

@@ -19,12 +19,12 @@ from coordinator.api import Coordinator
 from coordinator.cli import text
 from coordinator.cli.progress import progress_display
 from coordinator.settings import CoordinatorSettings
-from coordinator.submission import ModelFile
 from treecast_core.errors import TreecastError, UsageError
 from treecast_core.relay.content.sources import hash_model
 from treecast_core.system.bundle import SETTINGS_FILE
 from treecast_core.system.cli import say
 from treecast_core.system.daemon import die_with_parent
+from treecast_core.system.files import Payload
 from treecast_core.system.settings import BrokerSettings
 from treecast_core.system.sockets import listen
 
@@ -98,7 +98,7 @@ def _start_fleet(stack: ExitStack, home: Path, mbit: int) -> Coordinator:
     raise TreecastError(f"The demo's fleet did not start. Its log:\n{''.join(log.read_text() for log in logs)}")
 
 
-def _broadcast(coordinator: Coordinator, home: Path, model: ModelFile, mbit: int) -> None:
+def _broadcast(coordinator: Coordinator, home: Path, model: Payload, mbit: int) -> None:
     delivery = coordinator.publish(model)
     with progress_display(f"Round {delivery.round}") as on_progress:
         result = delivery.wait(on_progress=on_progress)
@@ -106,7 +106,7 @@ def _broadcast(coordinator: Coordinator, home: Path, model: ModelFile, mbit: int
     stored = Path("models", f"{result.round}-{result.sha256}", past.record.config.name)
     copies = [path for device in DEVICES if (path := home / device / stored).exists()]
     if sum(hash_model(path, None).hex() == result.sha256 for path in copies) != len(DEVICES):
-        raise TreecastError(f"Not every device has the file:\n{text.missing(result)}")
+        raise TreecastError(f"Not every device has the file:\n{text.missing(result.missing)}")
     if result.round == 1:
         click.echo(f"\n{text.trees(past.trees)}\n")
     size = past.record.config.size

@@ -5,18 +5,18 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from coordinator.api import Progress
+from coordinator.api import Progress, ReplyProgress
 from treecast_core.system.cli import say
 
 LOG_EVERY_SECONDS = 5
 
 
 @contextmanager
-def progress_display(title: str) -> Iterator[Callable[[Progress], None]]:
+def progress_display(title: str) -> Iterator[Callable[[Progress | ReplyProgress], None]]:
     if not sys.stderr.isatty():
         due = time.monotonic() + LOG_EVERY_SECONDS
 
-        def log(progress: Progress) -> None:
+        def log(progress: Progress | ReplyProgress) -> None:
             nonlocal due
             if time.monotonic() >= due:
                 due += LOG_EVERY_SECONDS
@@ -33,5 +33,7 @@ def progress_display(title: str) -> Iterator[Callable[[Progress], None]]:
         yield lambda progress: bar.update(task, completed=progress.fraction, description=_devices(progress))
 
 
-def _devices(progress: Progress) -> str:
+def _devices(progress: Progress | ReplyProgress) -> str:
+    if isinstance(progress, ReplyProgress):
+        return f"{progress.replied} of {progress.recipients} devices have replied, and {progress.counted} count"
     return f"{progress.delivered} of {progress.recipients} devices"

@@ -1,7 +1,5 @@
 """Commands that start and stop rounds."""
 
-import json
-import re
 import sys
 import time
 from pathlib import Path
@@ -10,44 +8,22 @@ import click
 
 from coordinator import api, control, submission
 from coordinator.cli import text
-from coordinator.cli.options import as_json, print_json, split_names, with_channel, with_folder, with_round
+from coordinator.cli.options import (
+    as_json,
+    print_json,
+    split_names,
+    with_channel,
+    with_folder,
+    with_grace,
+    with_quorum,
+    with_round,
+)
 from coordinator.cli.progress import progress_display
-from treecast_core.errors import TreecastError, UsageError
+from treecast_core.errors import TreecastError
 from treecast_core.protocol.names import DEFAULT_CHANNEL, check_channel
-from treecast_core.system.cli import Seconds, say
+from treecast_core.system.cli import Seconds, key_values, say
 
 commands = click.Group()
-
-
-def _quorum(_context: object, _option: object, given: str | None) -> int | float | None:
-    if given is None:
-        return None
-    if re.fullmatch(r"0*[1-9][0-9]{0,8}", given := given.strip()):
-        return int(given)
-    if re.fullmatch(r"[0-9]+(\.[0-9]+)? ?%", given) and 0 < float(given[:-1]) <= 100:
-        return float(given[:-1]) / 100
-    raise UsageError(f"--quorum takes a count such as 30, or a share such as 90%, not {given!r}.")
-
-
-def _metadata(_context: object, _option: object, given: tuple[str, ...]) -> dict[str, object]:
-    found: dict[str, object] = {}
-    for pair in given:
-        key, has_value, value = (part.strip() for part in pair.partition("="))
-        if not (key and has_value):
-            raise UsageError(f"--metadata takes KEY=VALUE, such as lr=0.01, not {pair[:80]!r}.")
-        if key in found:
-            raise UsageError(f"--metadata gives {key!r} twice. Keep one.")
-        found[key] = _typed(value)
-    return found
-
-
-def _typed(value: str) -> object:
-    """Numbers, true and false are what they look like. A version such as 1.10 would lose a digit, so it stays text."""
-    if re.fullmatch(
-        r"true|false|-?(0|[1-9][0-9]{0,17})(\.(0|[0-9]*[1-9]))?|-?[0-9](\.[0-9]+)?[eE][+-]?[0-9]{1,2}", value
-    ):
-        return json.loads(value)
-    return value
 
 
 @commands.command()
@@ -55,7 +31,7 @@ def _typed(value: str) -> object:
 @click.argument("path", type=click.Path(readable=False))
 @click.option("--channel", metavar="NAME", default=DEFAULT_CHANNEL, show_default=True, help="Its line of models.")
 @click.option("--standing", is_flag=True, help="Devices that match the selection later get it too.")
-@click.option("--metadata", multiple=True, callback=_metadata, metavar="KEY=VALUE", help="Signed with the model.")
+@click.option("--metadata", multiple=True, callback=key_values, metavar="KEY=VALUE", help="Signed with the model.")
 @click.option("--name", help="Its name on devices. Default: the last part of PATH.")
 @click.option("--to", multiple=True, metavar="ID,ID", help="Only these devices. Default: all.")
 @click.option("--site", "sites", multiple=True, help="Only devices at one of these sites.")
@@ -63,8 +39,8 @@ def _typed(value: str) -> object:
 @click.option("--sample", type=click.IntRange(1, 1 << 31), metavar="N", help="N at random, of those online.")
 @click.option("--seed", type=int, help="Makes --sample repeatable.")
 @click.option("--topology", type=click.Choice(["striped", "binary"]), default="striped", show_default=True)
-@click.option("--quorum", callback=_quorum, metavar="N|P%", help="How many must get it. Default: all.")
-@click.option("--grace", type=Seconds(), default=0, help="After the quorum, wait this long for the rest.")
+@with_quorum
+@with_grace
 @click.option("--timeout", type=Seconds(), help="Default: give up only when progress has stopped.")
 @click.option("--no-wait", is_flag=True, help="Return as soon as the round has started.")
 @click.option("--dry-run", is_flag=True, help="Show the plan, and send nothing.")
@@ -135,10 +111,10 @@ def publish(
         click.echo(f"Round {result.round} has started: {result.sha256}" if no_wait else text.result(result))
     if not (result.quorum_met or no_wait):
         say("Error: the quorum was not met. Absent devices catch up, unless the round is cancelled or replaced.")
-        say(text.missing(result))
+        say(text.missing(result.missing))
         sys.exit(1)
     if result.missing and not no_wait:
-        say(text.missing(result))
+        say(text.missing(result.missing))
 
 
 @commands.command()

@@ -52,8 +52,8 @@ def result(done: Result) -> str:
     return f"{line}.\nsha256 {done.sha256}"
 
 
-def missing(done: Result) -> str:
-    return "\n".join(first_few([f"  {device}: {why}" for device, why in sorted(done.missing.items())]))
+def missing(reasons: Mapping[str, str]) -> str:
+    return "\n".join(first_few([f"  {device}: {why}" for device, why in sorted(reasons.items())]))
 
 
 def tree_nodes(tree: Tree, addresses: Mapping[str, str | None]) -> list[dict[str, object]]:
@@ -96,6 +96,8 @@ def fleet(view: FleetView, *, everyone: bool) -> str:
     summary = (
         f"{len(devices)} devices, {sum(device.online for device in devices)} online, {len(behind)} behind their target"
     )
+    if replied := sum(map(_has_replied, devices)):
+        summary += f", {replied} replied"
     lines = [f"{f'Round {view.round}' if view.round else 'No round yet'}. {summary}.", *view.notes]
     if view.up_mbit:
         lines.append(f"The coordinator's uplink: {view.up_mbit:g} Mbit/s.")
@@ -103,10 +105,10 @@ def fleet(view: FleetView, *, everyone: bool) -> str:
         lines.append(f"Revoked: {', '.join(first_few(view.revoked))}")
     if view.channels.keys() - {DEFAULT_CHANNEL} or any(each.standing for each in view.channels.values()):
         rows = [
-            [name, each.round, ",".join(map(str, each.standing)) or None, each.devices, each.behind]
+            [name, each.round, ",".join(map(str, each.standing)) or None, each.devices, each.behind, each.replied]
             for name, each in view.channels.items()
         ]
-        lines += ["", *table([["CHANNEL", "ROUND", "STANDING", "DEVICES", "BEHIND"], *rows])]
+        lines += ["", *table([["CHANNEL", "ROUND", "STANDING", "DEVICES", "BEHIND", "REPLIED"], *rows])]
     if len(devices) > MAX_LISTED_DEVICES and not everyone:
         problems = Counter(device.problem.partition(":")[0] for device in devices if device.problem)
         lines += [f"  {count} {problem}" for problem, count in problems.most_common(5)]
@@ -125,6 +127,10 @@ def _awaited(device: DeviceView) -> list[int | None]:
     return [holding.target for holding in device.channels.values() if holding.is_behind]
 
 
+def _has_replied(device: DeviceView) -> bool:
+    return any(holding.replied for holding in device.channels.values())
+
+
 def _missed(device: DeviceView) -> int:
     return max((holding.missed for holding in device.channels.values()), default=0)
 
@@ -137,7 +143,9 @@ def _row(device: DeviceView, names_channels: bool) -> list[object]:
     newest_first = sorted(device.channels.items(), key=lambda item: -(item[1].round or 0))
     held = [f"{name}:{each.round}" if names_channels else each.round for name, each in newest_first if each.round]
     awaited = _awaited(device)
-    state = device.problem or (f"online, not yet at round {_cell(awaited)}" if awaited else "online")
+    state = device.problem or (
+        f"online, not yet at round {_cell(awaited)}" if awaited else "online" + ", replied" * _has_replied(device)
+    )
     return [
         device.id,
         _cell(held) or device.round,

@@ -103,6 +103,10 @@ class DeviceChannels:
         del self._facts.channels[channel]
         self._positions.pop(channel, None)
 
+    def note_reply(self, channel: str, number: int) -> None:
+        if self.target(channel) == number:
+            self._facts.channels[channel].replied = True
+
     def note_delivery(self, channel: str) -> None:
         if known := self._facts.channels.get(channel):
             known.missed = 0

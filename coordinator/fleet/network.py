@@ -19,6 +19,12 @@ def build_network(
 ) -> Network:
     """Of those members that are present."""
     present = [device for device in members if device.is_present(channel, now)]
+    return network_of(fleet, present, channel, round_number, sha256, now)
+
+
+def network_of(
+    fleet: Fleet, present: list[Device], channel: str, round_number: int, sha256: bytes, now: float
+) -> Network:
     blame = Blame(fleet, present, round_number, now)
     guess = guess_uplink(fleet.record.root_up.rate or fleet.root_limit)
     usual = statistics.median_high([device.facts.up.rate or guess for device in present] or [guess])

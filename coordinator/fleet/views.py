@@ -64,6 +64,7 @@ def fleet_view(
     for name, holding in (each for view in devices for each in view.channels.items()):
         channels[name].devices += 1
         channels[name].behind += holding.is_behind
+        channels[name].replied += holding.replied
     notes = [*notes, *(f"Round {number} is stuck: {why}." for number, why in stuck.items())]
     online = [view for view in devices if view.online]
     sites = [view.site for view in online if view.site]
@@ -83,6 +84,7 @@ def _holding(device: Device, channel: str, cancelled: Container[int]) -> Holding
     if known and not known.is_removed:
         is_called_off = known.target in cancelled and not device.channels.is_settled(channel)
         holding.target, holding.missed = holding.round if is_called_off else known.target, known.missed
+        holding.replied = known.replied
     return holding
 
 

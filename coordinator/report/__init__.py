@@ -40,6 +40,7 @@ def render(past: PastRound) -> str:
         span=max([0.01, past.record.bound_seconds, *moments]),
         wire_bytes=sum(outcome.wire_bytes for outcome in outcomes.values()),
         raw_bytes=sum(outcome.verified_bytes for outcome in outcomes.values()),
+        replied=[outcome.replied for outcome in outcomes.values() if outcome.replied is not None],
         rows=slowest_first[:MAX_ROWS],
         errors=past.errors[:MAX_ROWS],
         error_count=len(past.errors),

@@ -28,7 +28,7 @@ def progress_of(
         if outcome.finished is not None:
             delivered.append(name)
             saved += max(0, live.config.size - outcome.wire_bytes)
-        elif why := _why_not(live, devices.get(name), now) or stuck:
+        elif why := why_not(live, devices.get(name), now) or stuck:
             missing[name] = f"{why}; {outage}" if outage else why
         elif devices[name].channels.is_trying(live.channel):
             hopeful, on_trial = hopeful + 1, on_trial + (not outage)
@@ -50,7 +50,7 @@ def progress_of(
     )
 
 
-def _why_not(live: Round, device: Device | None, now: float) -> str:
+def why_not(live: Round, device: Device | None, now: float) -> str:
     if not device:
         return "forgotten"
     if device.enrolment.revoked:

@@ -38,7 +38,13 @@ def spare_bases(rounds: list[Round], devices: Iterable[Device], candidates: Cont
                     last_round[held.sha256] = max(held.round, last_round.get(held.sha256, 0))
 
     def ranked(last_round: dict[bytes, int]) -> list[bytes]:
-        return sorted(last_round, key=lambda base: (-in_use[base], -newest_on[base], -last_round[base]))[:MAX_BASES]
+        """The newest has a place in any case, since the mean of its replies is a change from it."""
+        best = sorted(last_round, key=lambda base: (-in_use[base], -newest_on[base], -last_round[base]))
+        return (
+            list(dict.fromkeys([*best[: MAX_BASES - 1], max(best, key=last_round.__getitem__), *best]))[:MAX_BASES]
+            if best
+            else []
+        )
 
     return list(
         dict.fromkeys(base for rank in zip_longest(*map(ranked, last_rounds.values())) for base in rank if base)

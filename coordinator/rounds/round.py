@@ -1,19 +1,20 @@
 """One round: its members, how far each has come, and whether its plan needs another look. Time is an argument."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from hashlib import sha256
 
 from coordinator.fleet.device import Device
-from coordinator.planning.alignment import Option
 from coordinator.planning.model import Job, Plan, Topology
 from coordinator.planning.rates import FleetRate
-from coordinator.records import Outcome, Revision, RoundRecord
+from coordinator.records import GatheringRecord, Outcome, Revision, RoundRecord
 from coordinator.rounds.tracker import PlaceTracker, Sent
 from treecast_core.protocol.messages import Place, Position, Status
+from treecast_core.relay.content.alignment import Option
 
 TIMELINE_STEPS = 16
 KEPT_REVISIONS = 100
+KEPT_GATHERINGS = 5
 OVERDUE_REPORTS = 2.5
 MIN_RESEND_SECONDS = 3
 ANSWERS_PER_SECOND = 200
@@ -120,7 +121,7 @@ class Round:
 
     def _note_progress(self, device: Device, position: Position | None, now: float) -> None:
         outcome, size = self.outcomes[device.id], self.config.size
-        is_done, elapsed = self.is_done(device), now - self._began
+        is_done, elapsed = self.is_done(device), self.age(now)
         if device.channels.is_leaving(self.channel):
             return
         if position and position.round == self.number:
@@ -152,6 +153,23 @@ class Round:
             self._tracker.expect_status(device.id, now, self._patience)
         else:
             self._tracker.expect_nothing(device.id)
+
+    # Replies
+
+    def age(self, now: float) -> float:
+        return now - self._began
+
+    def note_reply(self, device: Device, now: float) -> None:
+        if (outcome := self.outcomes[device.id]).replied is None:
+            outcome.replied = self.age(now)
+            self.outcome_changes += 1
+        device.channels.note_reply(self.channel, self.number)
+
+    def note_gathering(self, gathering: GatheringRecord, counted: Iterable[str]) -> None:
+        self.record.gatherings = [*self.record.gatherings, gathering][-KEPT_GATHERINGS:]
+        for name in counted:
+            self.outcomes[name].counted = True
+        self.outcome_changes += 1
 
     # Places
 
@@ -211,4 +229,4 @@ class Round:
 
     def note_revision(self, cause: str, places: int, report_seconds: float, now: float) -> None:
         self.report_seconds = report_seconds
-        self.record.revisions = [*self.record.revisions, Revision(now - self._began, cause, places)][-KEPT_REVISIONS:]
+        self.record.revisions = [*self.record.revisions, Revision(self.age(now), cause, places)][-KEPT_REVISIONS:]

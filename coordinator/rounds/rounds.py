@@ -5,7 +5,8 @@ After a restart, a round that every member has stays in the registry until somet
 
 import math
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 
 from coordinator.fleet import standing
 from coordinator.fleet.device import Device
@@ -26,6 +27,7 @@ class Rounds:
     ) -> None:
         self._fleet, self._read_round, self._clock, self._on_replan_wanted = fleet, read_round, clock, on_replan_wanted
         self._loaded: dict[int, Round] = {}
+        self._kept: list[Round] = []
         self._leavers: dict[tuple[str, str], int] = {}
         for device in fleet.devices.values():
             if device.enrolment.revoked:  # That may have happened while we were not running.
@@ -175,9 +177,18 @@ class Rounds:
             and (device.channels.has_confirmed(place) or position.round > live.number)
         )
 
+    @contextmanager
+    def kept(self, live: Round) -> Iterator[Round]:
+        """It stays in memory meanwhile."""
+        self._kept.append(live)
+        try:
+            yield live
+        finally:
+            self._kept.remove(live)
+
     def unload_retired(self) -> None:
         """Of the rounds that are nobody's target, the last few stay for those who still wait on them."""
-        retired = sorted(number for number, live in self._loaded.items() if not live.members)
+        retired = sorted(number for number, live in self._loaded.items() if not live.members and live not in self._kept)
         kept = max(1, min(RETIRED_ROUNDS, RETIRED_OUTCOMES // max(1, len(self._fleet.devices))))
         for number in retired[:-kept]:
             del self._loaded[number]

@@ -14,13 +14,13 @@ from functools import partial
 from pathlib import Path
 from typing import BinaryIO
 
-from coordinator.planning import alignment
-from coordinator.planning.alignment import Option
-from coordinator.planning.packed import OpenFile, Packed
 from treecast_core.errors import TreecastError, UsageError, is_disk_full, reason
 from treecast_core.protocol.messages import MAX_FILE_BYTES
-from treecast_core.relay.content import chunks, folders, sources
+from treecast_core.relay.content import alignment, chunks, folders, sources
+from treecast_core.relay.content.alignment import Option
 from treecast_core.relay.content.manifest import Manifest
+from treecast_core.relay.content.packed import Packed
+from treecast_core.relay.content.sources import OpenFile
 from treecast_core.system.files import sync, write_atomically
 
 FOLDER = "models"
@@ -86,6 +86,18 @@ class Snapshots:
         with suppress(OSError):  # A lost base costs only time.
             return self.open(sha256) if sha256 in self else None
         return None
+
+    @contextmanager
+    def pinned(self, sha256: bytes) -> Iterator[Packed | None]:
+        """It stays readable even if it is deleted meanwhile."""
+        if not (model := self.find(sha256)):
+            yield None
+            return
+        with self.path(sha256).open("rb") as file:
+            yield Packed(OpenFile(file.fileno()), model.size, model.manifest)
+
+    def temporary_file(self) -> BinaryIO:
+        return tempfile.TemporaryFile(dir=self._folder, prefix="new-")
 
     def has_rotted(self, sha256: bytes) -> bool:
         return sources.is_damaged(self.path(sha256), sha256, partial(self._read_manifest, sha256))

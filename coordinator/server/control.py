@@ -3,15 +3,16 @@
 import asyncio
 import os
 import socket
-from collections.abc import Awaitable, Callable
-from contextlib import ExitStack, suppress
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import ExitStack, asynccontextmanager, suppress
 from pathlib import Path
 
 import msgspec
 
 from coordinator import control
+from coordinator.gathering.method import Send
 from treecast_core.errors import TreecastError, UsageError, reason
-from treecast_core.system.sockets import accept
+from treecast_core.system.sockets import accept, write_message
 
 Handler = Callable[[control.Request, list[int]], Awaitable[object]]
 
@@ -56,3 +57,20 @@ async def _answer(sock: socket.socket, handle: Handler) -> None:
         except OSError as error:
             reply = control.Reply(error=f"The coordinator failed: {reason(error)}. Check its disk, then try again.")
         await loop.sock_sendall(sock, msgspec.msgpack.encode(reply))
+
+
+@asynccontextmanager
+async def sending_on(fd: int) -> AsyncIterator[Send]:
+    """Takes over a caller's socket. Sending raises OSError once the caller has gone."""
+    _, writer = await asyncio.open_connection(sock=socket.socket(fileno=os.dup(fd)))
+
+    async def send(tidings: control.Tidings) -> None:
+        write_message(writer, msgspec.msgpack.encode(tidings))
+        await writer.drain()
+
+    try:
+        yield send
+    finally:
+        with suppress(OSError):
+            writer.write_eof()
+        writer.close()

@@ -60,10 +60,15 @@ async def serve(folder: Path, *, run_broker: bool) -> None:
         async def handle(request: control.Request, files: list[int]) -> object:
             nonlocal evicted
             match request:
-                case control.Publish() if not files:
-                    raise TreecastError("The coordinator is out of open files. Raise its limit, then publish again.")
+                case control.Publish() | control.Gather() if not files:
+                    raise TreecastError("The coordinator is out of open files. Raise its limit, then try again.")
                 case control.Publish():
                     return await service.publish(request, files[0])
+                case control.Gather():
+                    async with control_server.sending_on(files[0]) as send:
+                        return await service.gather(request, send)
+                case control.Recall():
+                    return service.recall(request.round, request.channel)
                 case control.Watch():
                     return await service.watch(request)
                 case control.Cancel():

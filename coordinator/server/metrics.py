@@ -44,7 +44,17 @@ class _ServiceCollector(Collector):
         for kind in Kind:
             errors.add_metric([kind], found.error_counts.get(kind, 0))
         sent = CounterMetricFamily("treecast_sent_bytes", "Bytes sent by the root.", found.sent_bytes)
-        totals = [GaugeMetricFamily(f"treecast_{name}", *gauge) for name, gauge in gauges.items()]
+        totals: list[Metric] = [GaugeMetricFamily(f"treecast_{name}", *gauge) for name, gauge in gauges.items()]
+        counts = {
+            "received_bytes": ("Bytes of replies received by the root.", found.received_bytes),
+            "replies_counted": (
+                "Replies that an average or a collect has taken.",
+                found.reply_counts.get("counted", 0),
+            ),
+            "replies_missing": ("Replies that one has ended without.", found.reply_counts.get("missing", 0)),
+            "reply_setbacks": ("Groups that had to start again.", found.reply_counts.get("setbacks", 0)),
+        }
+        totals += [CounterMetricFamily(f"treecast_{name}", *count) for name, count in counts.items()]
         return [errors, sent, *totals, *_by_channel(found.channels)]
 
 
@@ -53,6 +63,7 @@ def _by_channel(channels: dict[str, ChannelView]) -> Iterable[Metric]:
         ("round", "The channel's latest round."),
         ("devices", "Devices that have a target in the channel."),
         ("behind", "Devices that do not hold their target in the channel."),
+        ("replied", "Devices that have replied to their target in the channel."),
     ):
         family = GaugeMetricFamily(f"treecast_channel_{field}", meaning, labels=["channel"])
         for name, view in channels.items():

@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections.abc import Callable
 
+from coordinator.gathering.reception import Reception
 from coordinator.rounds.rounds import Rounds
 from coordinator.rounds.snapshots import Snapshots
 from treecast_core.errors import is_shortage, reason
@@ -33,6 +34,7 @@ class Root:
         snapshots: Snapshots,
         disk: Disk,
         upload_limit: int,
+        reception: Reception,
         emit: Callable[[node.Event | ErrorReport], None],
     ) -> None:
         self._rounds, self._snapshots, self._disk, self._emit = rounds, snapshots, disk, emit
@@ -45,6 +47,8 @@ class Root:
             cache_bytes=CACHE_BYTES,
             upload_limit=upload_limit,
         )
+        self.relay.serve(reception)
+        self._reception = reception
         self._suspected: set[bytes] = set()
         self._to_check: asyncio.Queue[bytes] = asyncio.Queue()
 
@@ -100,5 +104,5 @@ class Root:
 
     def _close_if_spare(self, link: Link) -> None:
         """Most links to a large fleet were only a check or a greeting."""
-        if len(self.relay.links) > SPARE_LINKS and not self.relay.upload.serves(link):
+        if len(self.relay.links) > SPARE_LINKS and not (self.relay.upload.serves(link) or self._reception.needs(link)):
             link.close()

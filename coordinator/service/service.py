@@ -7,9 +7,22 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from coordinator.admin.signer import Signer
-from coordinator.control import Cancelled, ChannelView, FleetView, Publish, RoundProgress, Started, Watch
+from coordinator.control import (
+    Cancelled,
+    ChannelView,
+    FleetView,
+    Gather,
+    Gathered,
+    Publish,
+    RoundProgress,
+    Started,
+    Watch,
+)
 from coordinator.fleet.fleet import Fleet
 from coordinator.fleet.views import diagnose, fleet_view
+from coordinator.gathering.gatherer import Gatherer
+from coordinator.gathering.method import Send
+from coordinator.gathering.reception import Reception
 from coordinator.registry import Registry
 from coordinator.rounds.progress import progress_of, why_stuck
 from coordinator.rounds.round import Round
@@ -28,7 +41,7 @@ from coordinator.service.recovery import Recovery
 from coordinator.service.root import Root
 from coordinator.service.steering import Steering
 from coordinator.settings import CoordinatorSettings
-from treecast_core.errors import TreecastError
+from treecast_core.errors import TreecastError, UsageError
 from treecast_core.protocol.messages import ErrorReport
 from treecast_core.protocol.mqtt import Broker, Session
 from treecast_core.protocol.names import ROOT, Topics
@@ -68,6 +81,8 @@ class Statistics:
     error_counts: dict[str, int]
     sent_bytes: int
     is_connected: bool
+    received_bytes: int
+    reply_counts: dict[str, int]
 
 
 class Service:
@@ -87,8 +102,17 @@ class Service:
 
         self._checkpointer = checkpointer = Checkpointer(registry, disk, fleet, rounds)
         self._announcer = announcer = Announcer(settings, broker, keyring, fleet, rounds)
+        self._reception = reception = Reception(fleet, rounds)
+        self._gatherer = Gatherer(fleet, reception, snapshots)
         self._root = Root(
-            transport, keyring.trust, rounds, snapshots, storage.model_disk, fleet.root_limit, self._on_root_event
+            transport,
+            keyring.trust,
+            rounds,
+            snapshots,
+            storage.model_disk,
+            fleet.root_limit,
+            reception,
+            self._on_root_event,
         )
         relay = self._root.relay
         self._steering = steering = Steering(
@@ -216,6 +240,18 @@ class Service:
         stuck, outage = self._why_stuck(live), self._broker.problem
         return progress_of(live, self._fleet.devices, stuck, outage, now(), names=request.names)
 
+    def recall(self, number: int | None, channel: str | None) -> Started:
+        if number is None:
+            number = self._fleet.record.last_round if channel is None else self._fleet.latest_round_of(channel)
+        live = self._latest_of(number)
+        if channel not in (None, live.channel):
+            raise UsageError(f"Round {number} is in the channel {live.channel}. Give only the round or the channel.")
+        return Started(live.number, live.config.sha256.hex(), live.config.size, len(live.outcomes), [], 0, "", [])
+
+    async def gather(self, request: Gather, send: Send) -> Gathered:
+        with self._rounds.kept(self._latest_of(request.round)) as live:
+            return await self._gatherer.gather(request, live, send)
+
     def _latest_of(self, number: int) -> Round:
         live = self._rounds.load(number)
         return self._latest_of(live.record.successor) if live.record.successor else live
@@ -228,11 +264,22 @@ class Service:
         notes = [f"The coordinator has a problem: {problem}."] if problem else []
         cancelled = {live.number for live in loaded if live.record.cancelled}
         stuck = {live.number: why for live in loaded if (why := self._why_stuck(live))}
-        return fleet_view(self._fleet, now(), [*notes, *self.membership.notes()], cancelled, stuck, channel)
+        return fleet_view(
+            self._fleet, now(), [*notes, *self.membership.notes(), *self._gatherer.notes()], cancelled, stuck, channel
+        )
 
     def statistics(self) -> Statistics:
         latest = None
         with suppress(TreecastError):  # There may be no round yet, or it was lost with a restored backup.
             latest = self._rounds.load(self._fleet.record.last_round)
         errors, sent = dict(self._checkpointer.error_counts), self._root.relay.upload.sent_bytes
-        return Statistics(self._fleet, latest, self.describe().channels, errors, sent, self._broker.connected)
+        return Statistics(
+            self._fleet,
+            latest,
+            self.describe().channels,
+            errors,
+            sent,
+            self._broker.connected,
+            self._reception.received_bytes,
+            dict(self._gatherer.totals),
+        )

@@ -4,6 +4,9 @@ import asyncio
 import logging
 from collections.abc import Callable
 
+from edge_agent.replies.jobs import Encoder
+from edge_agent.replies.keeper import Keeper
+from edge_agent.replies.replier import Replier
 from edge_agent.service import transfer
 from edge_agent.service.accept_model import AcceptModel
 from edge_agent.service.channel import Channel
@@ -56,6 +59,7 @@ class Agent:
         disk: Disk,
         locate: Callable[[], Location],
         coder_speed: int,
+        encoder: Encoder,
     ) -> None:
         self._state_file, self._settings, self._trust = state_file, state_file.settings, state_file.trust
         self._broker, self._disk, self._locate, self._coder_speed = broker, disk, locate, coder_speed
@@ -89,6 +93,10 @@ class Agent:
             upload_limit=self._upload_limit,
             download_limit=self._download_limit,
         )
+        self._keeper = Keeper(
+            state_file.folder, disk, self._channels, self._relay.links, self._root_addresses, encoder.warm_up
+        )
+        self._relay.serve(Replier(self._keeper, self._relay, encoder, self._tasks))
         self._location: Location = ((), b"")
         self._greeted_from: Location | None = None
         self._unverified_config = b""
@@ -102,6 +110,10 @@ class Agent:
             tasks.create_task(self._reporter.run(self._describe, self._channels.report_interval))
             tasks.create_task(self._state_file.save_forever(self._disk))
             tasks.create_task(self._scrubber.run())
+            tasks.create_task(self._keeper.run())
+
+    def look_for_replies(self) -> None:
+        self._keeper.look()
 
     # Control messages
 
@@ -135,6 +147,8 @@ class Agent:
             for channel in self._channels:
                 channel.replace_transfer()
             self._reporter.restart_timer()
+        if bulletin.epoch != self._reporter.epoch:
+            self._keeper.on_root_back()
         self._reporter.answer_roll_call(bulletin.epoch)
         if self._greeted_from != self._location:  # A link from us shows the coordinator our public address.
             self._greeted_from = self._location
@@ -198,6 +212,7 @@ class Agent:
                 self._reporter.report_error(event)
             case Changed.OFFER:
                 self._relay.review()
+                self._keeper.review()
             case Changed.STATUS | ParentFellSilent():
                 self._reporter.report_soon()
             case BaseSuspected(sha256):

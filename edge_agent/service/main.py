@@ -2,11 +2,14 @@
 
 import asyncio
 import logging
+import os
 import socket
 from contextlib import suppress
 from pathlib import Path
 
 from edge_agent import settings
+from edge_agent.replies import folder as replies
+from edge_agent.replies.encoder_process import EncoderProcess
 from edge_agent.service import location
 from edge_agent.service.agent import Agent
 from edge_agent.storage.models import ID_FILE, Models
@@ -47,10 +50,22 @@ async def serve(folder: Path) -> None:
         if Models(folder).device_id != chosen.id:
             with suppress(OSError):  # A bad disk is reported with the first round.
                 write_atomically(folder / ID_FILE, f"{chosen.id}\n".encode(), SHARED)
-        agent = Agent(state_file, broker, transport, disk, locate, measure_speed(encoding=False))
+        encoder = EncoderProcess()
+        agent = Agent(state_file, broker, transport, disk, locate, measure_speed(encoding=False), encoder)
+        with suppress(OSError):  # Not every disk has pipes, and the agent also looks by itself.
+            bell = replies.open_bell(folder / replies.FOLDER)
+            asyncio.get_running_loop().add_reader(bell, _answer_bell, bell, agent)
         log.info("Device %s of fleet %s relays on port %d", chosen.id, chosen.fleet, transport.port)
         daemon.notify("READY=1")
-        await agent.run()
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(encoder.run())
+            await agent.run()
+
+
+def _answer_bell(bell: int, agent: Agent) -> None:
+    with suppress(BlockingIOError):
+        os.read(bell, 4096)
+    agent.look_for_replies()
 
 
 def _listen(chosen: settings.AgentSettings, folder: Path) -> socket.socket:

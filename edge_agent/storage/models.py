@@ -1,4 +1,4 @@
-"""Reads the models that an agent has stored. It needs no running agent and no access to keys."""
+"""Reads the models that an agent has stored, and replies to them. It needs no running agent and no access to keys."""
 
 import errno
 import json
@@ -7,16 +7,17 @@ import os
 import re
 import time
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from edge_agent.storage.layout import ModelFolder, model_folders, stored_channels
-from treecast_core.errors import TreecastError, UsageError, reason
+from treecast_core.errors import TreecastError, Untrusted, UsageError, reason
 from treecast_core.protocol.names import DEFAULT_CHANNEL, check_channel
-from treecast_core.system.files import AGENT, StrPath
+from treecast_core.system.files import AGENT, Payload, StrPath
 
 ID_FILE = "id"
 POLL_SECONDS = 0.02
@@ -39,6 +40,25 @@ class Model:
         """Lets the agent delete the model in its turn, although this object lives on."""
         if let_go := _holds.get(id(self)):
             let_go()
+
+    def arrays(self) -> dict[str, Any]:
+        """Its tensors as NumPy arrays, in their order. For a safetensors file, or a folder with some."""
+        return self._load("np")
+
+    def state_dict(self) -> dict[str, Any]:
+        """The same as PyTorch tensors."""
+        return self._load("pt")
+
+    def _load(self, framework: str) -> dict[str, Any]:
+        from treecast_core.arrays import files  # Most readers never need NumPy.
+        from treecast_core.relay.content.folders import manifest_of
+
+        try:
+            return files.load(self.path, manifest_of(self.path), framework)
+        except Untrusted as error:
+            raise UsageError(f"Cannot read {self.path} as arrays: {error}. Publish arrays or safetensors.") from None
+        except OSError as error:
+            raise TreecastError(f"Cannot read {self.path}: {reason(error)}. Keep the Model while you use it.") from None
 
 
 class ModelTimeout(TreecastError, TimeoutError):
@@ -94,6 +114,25 @@ class Models:
                 )
             time.sleep(POLL_SECONDS)
         return model
+
+    def reply(
+        self, model: Model | int, update: Payload, weight: float = 1, metrics: Mapping[str, Any] | None = None
+    ) -> None:
+        """Answers a model's round, once, with a dict of arrays, a file's path or bytes. It is then safe on disk."""
+        from edge_agent.replies.handover import hand_in
+
+        number = model.round if isinstance(model, Model) else model
+        if not isinstance(number, int):
+            raise UsageError(f"reply takes a Model or its round's number first, not {type(number).__name__}.")
+        channels = [model.channel] if isinstance(model, Model) else [self.channel, *self.channels()]
+        stored = (Models(self.folder, name)._find(lambda folder: folder.round == number) for name in channels)
+        if not (held := next(chain.from_iterable(stored), None)):
+            raise TreecastError(
+                f"{self.folder} has no model of round {number}, so it cannot reply to it. "
+                "`treecast-agent latest --json` tells the newest round."
+            )
+        folder = ModelFolder(self.folder, held.channel, held.round, bytes.fromhex(held.sha256))
+        hand_in(folder, held.path, update, weight, {} if metrics is None else metrics)
 
     def _hint_at_channels(self) -> str:
         names = self.channels()

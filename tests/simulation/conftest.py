@@ -18,7 +18,8 @@ def simulate(monkeypatch):
     monkeypatch.setattr("treecast_core.relay.content.chunk_file.sync_disk_of", lambda _path: None)
     monkeypatch.setattr(time, "time", lambda: 1e9 + loop.time())
     monkeypatch.setattr(time, "time_ns", lambda: int(time.time() * 1e9))
-    monkeypatch.setattr("treecast_core.relay.node.return_free_memory", lambda: None)
+    for user in ("treecast_core.relay.node", "edge_agent.replies.replier", "coordinator.gathering.gatherer"):
+        monkeypatch.setattr(f"{user}.return_free_memory", lambda: None)
     monkeypatch.setattr("treecast_core.relay.node.WorkerThread", FakeWorker)
     with closing(loop):
         yield loop.run_until_complete

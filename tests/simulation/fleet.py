@@ -5,10 +5,10 @@ import tempfile
 from contextlib import asynccontextmanager, closing
 from pathlib import Path
 
-from coordinator import settings
+from coordinator import fetching, settings
 from coordinator.admin import setup
 from coordinator.admin.enrolment import Admin, describe
-from coordinator.control import Publish, Selection, Watch
+from coordinator.control import Gather, GatherProgress, Piece, Publish, Selection, Watch
 from coordinator.packing import Folder
 from coordinator.registry import Registry
 from coordinator.service.service import Service, Storage
@@ -17,7 +17,7 @@ from edge_agent import settings as agent_settings
 from edge_agent.service.agent import Agent
 from edge_agent.storage.state import StateFile
 from tests.folders import write_tree
-from tests.simulation.world import FakeBroker, FakeConnection, FakeDisk, Host
+from tests.simulation.world import FakeBroker, FakeConnection, FakeDisk, FakeEncoder, Host
 from treecast_core.protocol.names import ROOT
 from treecast_core.system.bundle import device_credentials
 
@@ -27,6 +27,7 @@ CODER_SPEED = 10**8
 class SimulatedFleet:
     def __init__(self, home, root_rate=200e3, retains=True):
         self.home, self.broker, self.hosts, self.running = home, FakeBroker(retains), {}, {}
+        self.agents = {}
         self.chosen = settings.CoordinatorSettings(fleet="sim", host=ROOT)
         setup.init(home / ROOT, self.chosen)
         Host(self.hosts, ROOT, b"", root_rate, 0.005)
@@ -53,7 +54,9 @@ class SimulatedFleet:
             program = self.service = Service(self.chosen, storage, connection, host, CODER_SPEED)
         else:
             state_file = StateFile(folder, agent_settings.load(folder), host.certificate)
-            program = Agent(state_file, connection, host, disks[0], lambda: (((name, host.port),), b""), CODER_SPEED)
+            program = self.agents[name] = Agent(
+                state_file, connection, host, disks[0], lambda: (((name, host.port),), b""), CODER_SPEED, FakeEncoder()
+            )
         self.running[name] = asyncio.create_task(program.run()), disks
 
     async def kill(self, name):
@@ -91,6 +94,36 @@ class SimulatedFleet:
     async def progress(self, number, seconds=0):
         """Once all devices have the round, or after that long."""
         return await self.service.watch(Watch(number, len(self.devices), seconds, names=True))
+
+    def reply(self, name, number, update, weight=1, metrics=None):
+        Models(self.home / name).reply(number, update, weight, metrics)
+        self.agents[name].look_for_replies()
+
+    async def gather(self, number, sink, needed=None, grace=0, timeout=None, bits=None, max_bytes=None):
+        """Returns who is missing. The sink has the rest."""
+        is_sum = isinstance(sink, fetching.MeanFile)
+        request = Gather(number, is_sum, needed or len(self.record(number)[2]), grace, timeout, max_bytes, bits)
+        sink.prepare(request)
+
+        async def send(tidings):
+            if not isinstance(tidings, GatherProgress):
+                sink.write(tidings) if isinstance(tidings, Piece) else sink.count(tidings)
+
+        gathered = await self.service.gather(request, send)
+        await self.service.save()
+        return gathered.missing
+
+    async def average(self, number, **options):
+        """The arrays, the weights and the missing."""
+        with fetching.mean_file(None) as sink:
+            missing = await self.gather(number, sink, **options)
+            return sink.deliver(), {name: each.weight for name, each in sink.counted.items()}, missing
+
+    async def collect(self, number, **options):
+        """The files and the missing."""
+        sink = fetching.CopiesFolder(self.home / "collected", number)
+        missing = await self.gather(number, sink, **options)
+        return sink.deliver(), missing | sink.damaged
 
     def latest(self, name, channel="default"):
         return Models(self.home / name, channel).latest()

@@ -1,11 +1,13 @@
 """A clock, disks, a network and a broker that exist only in memory, for the production code to run on."""
 
 import asyncio
+import random
 import selectors
 from collections import deque
 
 from paho.mqtt.client import topic_matches_sub
 
+from edge_agent.replies.encoder import Jobs
 from treecast_core.protocol.messages import Status, decode, encode
 from treecast_core.relay.wire import frames
 from treecast_core.relay.wire.link import Link
@@ -49,7 +51,13 @@ class FakeDisk:
 
     def run(self, job, *arguments):
         future = asyncio.get_running_loop().create_future()
-        size = sum(len(data) for batch in arguments if isinstance(batch, dict) for data in batch.values())
+        size = sum(
+            len(data)
+            for batch in arguments
+            if isinstance(batch, dict)
+            for data in batch.values()
+            if isinstance(data, bytes)
+        )
         self._free_at = max(now(), self._free_at) + self._host.disk_latency + size / self._host.disk_rate
 
         def finish():
@@ -73,6 +81,17 @@ class FakeWorker:
     def submit(self, job, on_done):
         self._free_at = max(now(), self._free_at) + 0.001
         later(self._free_at - now(), lambda: on_done(job()))
+
+
+class FakeEncoder:
+    def __init__(self):
+        self._jobs = Jobs()
+
+    def warm_up(self):
+        pass
+
+    def ask(self, request):
+        return asyncio.get_running_loop().run_in_executor(None, self._jobs.answer, request)
 
 
 def later(seconds, function, *arguments):
@@ -149,6 +168,17 @@ class FakeLink(Link):
         host, self.last_sent = self._host, now()
         if host.fault and data[5] == frames.Chunk.__struct_config__.tag:
             data = data[:-1] + bytes([data[-1] ^ 1]) if host.fault == "lies" else frames.pack(frames.Heartbeat())
+        if host.fault and data[5] == frames.Addend.__struct_config__.tag:
+            at = (
+                random.randrange(len(data) - 8, len(data))
+                if random.random() < 0.2
+                else max(len(data) // 2, len(data) - 99)
+            )
+            data = (
+                data[:at] + bytes([data[at] ^ 1]) + data[at + 1 :]
+                if host.fault == "lies"
+                else frames.pack(frames.Heartbeat())
+            )
         self._in_flight += len(data)
         self._queue(data)
 

@@ -8,14 +8,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from coordinator.planning import alignment
-from coordinator.planning.packed import Packed
 from tests.weights import training
 from treecast_core.errors import Untrusted
 from treecast_core.protocol.messages import Coding, RoundConfig
-from treecast_core.relay.content import chunks, coding
+from treecast_core.relay.content import alignment, chunks, coding
 from treecast_core.relay.content.chunk_file import ChunkFile
 from treecast_core.relay.content.manifest import Entry, EntryKind, Manifest, padded
+from treecast_core.relay.content.packed import Packed
 from treecast_core.relay.content.sources import Stream
 from treecast_core.relay.receiving.decoder import Decoder, Failure
 from treecast_core.relay.wire.frames import Chunk

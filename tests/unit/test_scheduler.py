@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from treecast_core.protocol.messages import Signed
 from treecast_core.relay.content import chunks
 from treecast_core.relay.content.chunk_file import CodedChunk
+from treecast_core.relay.limit import RateLimit
 from treecast_core.relay.sending.scheduler import Scheduler
 from treecast_core.relay.sending.streams import Coverage, SendQueue, SendStream, Terms
 from treecast_core.relay.tempo import Tempo
@@ -31,7 +32,7 @@ def first_ready(each):
 
 
 def scheduler_for(*queues, limit=0, has_room=lambda *_: True):
-    scheduler = Scheduler(first_ready, has_room, limit)
+    scheduler = Scheduler(first_ready, has_room, RateLimit(limit, 0.02))
     for queue in queues:
         scheduler.wake(queue)
     return scheduler

@@ -18,7 +18,7 @@ from treecast_core.errors import OtherFormat, Untrusted
 from treecast_core.protocol.names import DEFAULT_CHANNEL, NAME_PATTERN, is_file_name
 
 FORMAT = 1
-PROTOCOL = 4
+PROTOCOL = 5
 BYTE_PLANES = 3  # The id of the coding in relay/content/coding.py. Any change to its bytes needs a new id.
 MAX_MESSAGE_BYTES = 256 << 10
 MAX_FILE_BYTES = 32 << 30

@@ -74,6 +74,11 @@ class LinkPool:
             backoff.is_dialling = True
             self._to_dial.put_nowait((peer, backoff))
 
+    def forget_failures(self, peer: str) -> None:
+        """It is known to be back, so the next dial need not wait."""
+        if backoff := self._backoffs.get(peer):
+            backoff.next_at, backoff.pause = 0, MIN_REDIAL_SECONDS
+
     async def _dial_for_user(self, peer: Peer, backoff: _Backoff) -> None:
         try:
             await self.connect(peer.id, peer.addresses)

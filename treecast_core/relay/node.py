@@ -1,4 +1,4 @@
-"""A relay: hands each frame from the links to the upload or to a download. The root is one with no download."""
+"""A relay: hands each frame from the links to the upload, a download or the way up. The root has no download."""
 
 import asyncio
 import itertools
@@ -13,7 +13,8 @@ from treecast_core.protocol.trust import Target, Trust
 from treecast_core.relay.content.chunk_file import ChunkFile
 from treecast_core.relay.content.sources import FindBase
 from treecast_core.relay.events import RelayEvent
-from treecast_core.relay.links import LinkPool
+from treecast_core.relay.limit import RateLimit
+from treecast_core.relay.links import LinkPool, LinkUser
 from treecast_core.relay.receiving.download import Download, DownloadContext
 from treecast_core.relay.receiving.intake import Intake
 from treecast_core.relay.sending.gauge import SAMPLE_SECONDS
@@ -28,6 +29,7 @@ TICK_BEATS = 0.8
 MAX_TICK_SECONDS = 0.4
 LATE_SECONDS = 1.0
 IDLE_TICK_SECONDS = 15
+LIMIT_SLACK_SECONDS = 0.02  # Timers fire late, and this much of the lost time is made up.
 
 
 @dataclass(frozen=True)
@@ -57,8 +59,9 @@ class Relay:
         download_limit: int = 0,
     ) -> None:
         self.links = LinkPool(transport, trust.is_revoked, self)
+        self.send_limit, self.intake = RateLimit(upload_limit, LIMIT_SLACK_SECONDS), Intake(download_limit)
         self._tempo = Tempo()
-        self.upload = Upload(trust.check_ticket, find_offer, find_base, emit, self._tempo, cache_bytes, upload_limit)
+        self.upload = Upload(trust.check_ticket, find_offer, find_base, emit, self._tempo, cache_bytes, self.send_limit)
         self._emit = emit
         self._download_context = DownloadContext(
             self.links,
@@ -67,10 +70,11 @@ class Relay:
             WorkerThread(),
             self.upload,
             self._tempo,
-            Intake(download_limit),
+            self.intake,
             emit,
         )
         self._downloads: list[Download] = []
+        self._ways_up: list[LinkUser] = []
         self._received_bytes = 0
         self._received_since = 0.0
         self._has_work, self._is_busy = asyncio.Event(), asyncio.Event()
@@ -92,6 +96,10 @@ class Relay:
         finally:
             self._downloads.remove(download)
             download.close()
+
+    def serve(self, way_up: LinkUser) -> None:
+        """It gets the frames of the way up, and all that happens to links."""
+        self._ways_up.append(way_up)
 
     def link_children(self, children: Iterable[Peer]) -> None:
         """Makes sure that these children have a link to subscribe on."""
@@ -117,14 +125,17 @@ class Relay:
 
     # What the links tell us
 
+    def _link_users(self) -> list[Download | LinkUser]:
+        return [*self._downloads, *self._ways_up]
+
     def on_open(self, link: Link) -> None:
-        for download in self._downloads:
-            download.on_open(link)
+        for user in self._link_users():
+            user.on_open(link)
         self._emit(LinkOpened(link))
 
     def on_dial_failed(self, peer: str, why: str) -> None:
-        for download in self._downloads:
-            download.on_dial_failed(peer, why)
+        for user in self._link_users():
+            user.on_dial_failed(peer, why)
 
     def on_frame(self, link: Link, frame: frames.Frame) -> None:
         if isinstance(frame, frames.ToReceiver):
@@ -136,14 +147,19 @@ class Relay:
             self._has_work.set()
         elif isinstance(frame, frames.Checkup):
             self._emit(CheckupAsked(link))
+        else:
+            for way_up in self._ways_up:
+                way_up.on_frame(link, frame)
 
     def on_drained(self, link: Link) -> None:
+        for way_up in self._ways_up:
+            way_up.on_drained(link)
         self.upload.on_drained(link)
 
     def on_close(self, link: Link, offence: str) -> None:
         self.upload.on_close(link)
-        for download in self._downloads:
-            download.on_close(link, offence)
+        for user in self._link_users():
+            user.on_close(link, offence)
 
     async def _tick_forever(self) -> None:
         """Ticks often while there is work, and seldom otherwise."""

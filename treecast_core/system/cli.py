@@ -1,5 +1,7 @@
 """What both command lines share: the folder option, and errors without tracebacks."""
 
+import json
+import re
 import shlex
 from collections.abc import Callable
 from pathlib import Path
@@ -7,7 +9,7 @@ from typing import Any, TypeVar
 
 import click
 
-from treecast_core.errors import TreecastError, reason
+from treecast_core.errors import TreecastError, UsageError, reason
 from treecast_core.system.files import Role
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -47,6 +49,27 @@ def folder_option(role: Role) -> Callable[[F], F]:
         callback=lambda _context, _option, given: role.folder(given),
         help=f"The {role.name}'s folder. Default: ${role.variable}, else {role.system_folder} or a per-user one.",
     )
+
+
+def key_values(_context: object, option: click.Parameter, given: tuple[str, ...]) -> dict[str, object]:
+    found: dict[str, object] = {}
+    for pair in given:
+        key, has_value, value = (part.strip() for part in pair.partition("="))
+        if not (key and has_value):
+            raise UsageError(f"{option.opts[0]} takes KEY=VALUE, such as lr=0.01, not {pair[:80]!r}.")
+        if key in found:
+            raise UsageError(f"{option.opts[0]} gives {key!r} twice. Keep one.")
+        found[key] = _typed(value)
+    return found
+
+
+def _typed(value: str) -> object:
+    """Numbers, true and false are what they look like. A version such as 1.10 would lose a digit, so it stays text."""
+    if re.fullmatch(
+        r"true|false|-?(0|[1-9][0-9]{0,17})(\.(0|[0-9]*[1-9]))?|-?[0-9](\.[0-9]+)?[eE][+-]?[0-9]{1,2}", value
+    ):
+        return json.loads(value)
+    return value
 
 
 def say(text: str) -> None:

@@ -10,13 +10,15 @@ import socket
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar, TypeVarTuple
 
 log = logging.getLogger(__name__)
 
 M_ARENA_MAX = -8
 PR_SET_PDEATHSIG = 1
 
+T = TypeVar("T")
+Arguments = TypeVarTuple("Arguments")
 Job = Coroutine[Any, Any, None]
 
 
@@ -111,3 +113,13 @@ async def wait_for(event: asyncio.Event, seconds: float | None) -> bool:
     was_set = event.is_set()
     event.clear()
     return was_set
+
+
+async def in_thread(job: Callable[[*Arguments], T], *arguments: *Arguments) -> T:
+    """If it is cancelled, it first waits for the job, so that the caller may then close what the job was using."""
+    running = asyncio.get_running_loop().run_in_executor(None, job, *arguments)
+    try:
+        return await asyncio.shield(running)
+    except asyncio.CancelledError:
+        await asyncio.gather(running, return_exceptions=True)
+        raise

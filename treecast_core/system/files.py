@@ -5,14 +5,17 @@ import fcntl
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from treecast_core.errors import TreecastError, UsageError
 
 StrPath = str | os.PathLike[str]
+Bytes = bytes | bytearray | memoryview
+Payload = StrPath | Bytes | Mapping[str, Any]  # What users give as a model or a reply. A mapping holds arrays.
 PRIVATE = 0o600
 SHARED = 0o640
 SHARED_FOLDER = 0o750

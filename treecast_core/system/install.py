@@ -35,7 +35,7 @@ LAYOUTS = {
     AGENT: Layout(
         units=("treecast-agent.service", "treecast-agent-command.socket", "treecast-agent-command@.service"),
         secrets=("device.key", AGENT.settings_file, "token", "state"),
-        others=("id", "incoming", "seals", "current", "*.crt"),
+        others=("id", "incoming", "seals", "current", "replies", "*.crt"),
     ),
 }
 

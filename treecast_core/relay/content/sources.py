@@ -43,6 +43,16 @@ class OnDisk:
             raise
 
 
+class OpenFile:
+    """A file that was opened by someone with the right to, or that may be deleted while it is read."""
+
+    def __init__(self, fd: int) -> None:
+        self._fd = fd
+
+    def read(self, path: bytes, offset: int, length: int) -> bytes:
+        return os.pread(self._fd, length, offset)
+
+
 @dataclass(frozen=True)
 class Stream:
     """A source's bytes in the order of a manifest, or with none, those of its one file.

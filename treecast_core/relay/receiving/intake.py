@@ -45,6 +45,11 @@ class Intake:
     def on_received(self, size: int, now: float) -> None:
         self._limit.spend(size, now)
 
+    @property
+    def free_at(self) -> float:
+        """When the limit allows more credit."""
+        return self._limit.free_at
+
     def is_held_back(self, file: Backlog, now: float) -> bool:
         """While it is, its sources get no new credit and no pulls."""
         return now < self._limit.free_at or self.is_congested(file)

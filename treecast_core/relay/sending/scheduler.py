@@ -7,18 +7,16 @@ from treecast_core.relay.limit import RateLimit
 from treecast_core.relay.sending.streams import FirstReady, SendQueue, Urgency
 from treecast_core.relay.wire.frames import pack
 
-LIMIT_SLACK_SECONDS = 0.02  # Timers fire late, and this much of the lost time is made up.
 FAIR_TURN = 4
 WINDOW_POLL_SECONDS = 0.025  # No event tells of an acknowledgement.
 
 
 class Scheduler:
-    def __init__(self, first_ready: FirstReady, has_room: Callable[[bool, float], bool], limit: int) -> None:
-        """`limit` is in bytes a second, and 0 means none."""
+    def __init__(self, first_ready: FirstReady, has_room: Callable[[bool, float], bool], limit: RateLimit) -> None:
         self.sent_bytes = 0
         self._first_ready, self._has_room = first_ready, has_room
         self._lines: list[dict[SendQueue, None]] = [{} for _ in Urgency]
-        self._limit = RateLimit(limit, LIMIT_SLACK_SECONDS)
+        self._limit = limit
         self._pull_turns = 0
 
     def wake(self, queue: SendQueue) -> None:

@@ -12,6 +12,7 @@ from treecast_core.relay.content.chunk_file import ChunkFile, CodedChunk, Unavai
 from treecast_core.relay.content.coding import KNOWN_CODINGS
 from treecast_core.relay.content.sources import FindBase
 from treecast_core.relay.events import BaseSuspected, ChunkDamaged, RelayEvent, RelayStalled
+from treecast_core.relay.limit import RateLimit
 from treecast_core.relay.sending.gauge import Gauge, Reading
 from treecast_core.relay.sending.loader import ChunkCache, Loader
 from treecast_core.relay.sending.scheduler import Scheduler
@@ -54,7 +55,7 @@ class Upload:
         emit: Callable[[RelayEvent], None],
         tempo: Tempo,
         cache_bytes: int,
-        limit: int,
+        limit: RateLimit,
     ) -> None:
         self._check_ticket, self._find_offer, self._find_base, self._emit = check_ticket, find_offer, find_base, emit
         self._tempo = tempo

@@ -15,19 +15,30 @@ from treecast_core.protocol.messages import (
     MAX_CHANNELS,
     MAX_CHUNK_BYTES,
     MAX_CHUNKS,
+    MAX_FILE_BYTES,
     MAX_MANIFEST_BYTES,
+    MAX_METADATA_BYTES,
+    MAX_STRIPES,
+    MIN_CHUNK_BYTES,
+    Coding,
     Count,
+    Digest,
     Message,
     Nonce,
+    Route,
     Signed,
+    Text,
 )
 
 HEARTBEAT_SECONDS = 0.2
 MAX_CONTROL_FRAME = 64 << 10
-MAX_DATA_FRAME = MAX_CHUNK_BYTES + 64  # Allowed only from a peer that we asked for chunks.
+MAX_DATA_FRAME = MAX_CHUNK_BYTES + 64  # Allowed only from a peer that we asked for chunks, or for a survey.
 MAX_FOLDER_FRAME = MAX_DATA_FRAME + MAX_MANIFEST_BYTES  # The same, for a folder.
+MAX_DESCRIPTION_BYTES = MAX_CHUNK_BYTES - 1024  # A reply's survey and layout together.
 MAX_STREAMS = 2 * MAX_CHANNELS  # In each direction of a link.
 CHUNK_OVERHEAD_BYTES = 256  # What Python spends on a chunk, which matters for those that code to almost nothing.
+MIN_WEIGHT, MAX_WEIGHT = 1e-18, 1e18
+SUFFIX_PATTERN = r"\A\.[A-Za-z0-9]{1,16}\Z"
 
 Bitmap = Annotated[bytes, Meta(max_length=MAX_CHUNKS // 8)]  # A set of chunks.
 
@@ -107,9 +118,103 @@ class Diagnosis(Message, frozen=True, tag=9):
     text: str
 
 
+# The way up. A device tells the root of each reply. An attempt then brings one reply, or the sum of a group's.
+
+
+class Notice(Message, frozen=True, tag=13):
+    """I have a reply to this round."""
+
+    round: Count
+    model: Digest
+    size: Annotated[int, Meta(ge=0, le=MAX_FILE_BYTES)]
+    sha256: Digest
+    suffix: Annotated[str, Meta(pattern=SUFFIX_PATTERN)]
+    weight: Annotated[float, Meta(ge=MIN_WEIGHT, le=MAX_WEIGHT)]
+    metrics: Annotated[bytes, Meta(max_length=MAX_METADATA_BYTES)]  # A JSON object, or nothing.
+    layout: Digest | None  # Of its tensors' names, types and shapes, if it can be averaged.
+
+
+class Withdrawal(Message, frozen=True, tag=14):
+    round: Count
+
+
+class Receipt(Message, frozen=True, tag=15):
+    round: Count
+    is_refused: bool  # Otherwise it has been taken.
+
+
+class RollCall(Message, frozen=True, tag=16):
+    """Opens an attempt."""
+
+    attempt: Count
+    round: Count
+    is_sum: bool
+    with_layout: bool = False
+    may_code: bool = False
+    has_base: bool = False
+
+
+class Ready(Message, frozen=True, tag=17):
+    attempt: Count
+    secret: Annotated[bytes, Meta(min_length=32, max_length=32)]  # For this attempt's pad, and no other.
+    survey: bytes = b""
+    layout: bytes = b""
+    coding: Coding | None = None
+
+
+class Order(Message, frozen=True, tag=18):
+    """Send this many chunks. A sum has a scale, and a copy starts at an offset."""
+
+    attempt: Count
+    routes: Annotated[tuple[Route, ...], Meta(min_length=1, max_length=MAX_STRIPES)]
+    chunks: Count
+    chunk_size: Annotated[int, Meta(ge=MIN_CHUNK_BYTES, le=MAX_CHUNK_BYTES)]
+    scale: bytes = b""
+    is_stochastic: bool = False
+    offset: Count = 0
+
+
+class Fetch(Message, frozen=True, tag=19):
+    """From a parent: send this stripe's addends, until you have sent this many."""
+
+    attempt: Count
+    stripe: Annotated[int, Meta(ge=0, lt=MAX_STRIPES)]
+    credit: Count
+
+
+class Addend(Message, frozen=True, tag=20):
+    attempt: Count
+    stripe: Count
+    data: bytes
+
+
+class Poll(Message, frozen=True, tag=21):
+    attempt: Count
+
+
+class Lag(Message, frozen=True, tag=22):
+    """The answer to a poll: in each stripe, the child that I am waiting for, or nothing."""
+
+    attempt: Count
+    children: Annotated[tuple[Text, ...], Meta(max_length=MAX_STRIPES)]
+
+
+class Trouble(Message, frozen=True, tag=23):
+    """I cannot go on, because of this peer or, with none, by my own fault."""
+
+    attempt: Count
+    peer: Text
+    why: Text
+
+
+class Dismissal(Message, frozen=True, tag=24):
+    attempt: Count
+
+
 ToSender = Subscribe | Request | Credit | Unsubscribe
 ToReceiver = Chunk | News | Hashes | Decline
-Frame = ToSender | ToReceiver | Heartbeat | Checkup | Diagnosis
+Upward = Notice | Withdrawal | Receipt | RollCall | Ready | Order | Fetch | Addend | Poll | Lag | Trouble | Dismissal
+Frame = ToSender | ToReceiver | Upward | Heartbeat | Checkup | Diagnosis
 
 _decoder: msgspec.msgpack.Decoder[Frame] = msgspec.msgpack.Decoder(Frame)
 

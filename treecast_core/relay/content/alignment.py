@@ -4,9 +4,9 @@ from collections import Counter
 
 import msgspec
 
-from coordinator.planning.packed import Packed
 from treecast_core.protocol.messages import MAX_SHIFTS, Coding
 from treecast_core.relay.content import coding
+from treecast_core.relay.content.packed import Packed
 from treecast_core.relay.content.sources import WHOLE, Stream
 
 SAMPLE_BYTES = 4 << 10

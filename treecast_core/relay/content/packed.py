@@ -1,20 +1,9 @@
-"""A model as the coordinator keeps it: one file, which for a folder is its stream."""
+"""A model in one file, as the coordinator keeps it. For a folder that is its stream."""
 
-import os
 from functools import cached_property
 
 from treecast_core.relay.content.manifest import Manifest, Span
 from treecast_core.relay.content.sources import WHOLE, Source
-
-
-class OpenFile:
-    """A user's file, which `serve` may have no right to open itself."""
-
-    def __init__(self, fd: int) -> None:
-        self._fd = fd
-
-    def read(self, path: bytes, offset: int, length: int) -> bytes:
-        return os.pread(self._fd, length, offset)
 
 
 class Packed:

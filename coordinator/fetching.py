@@ -1,0 +1,177 @@
+"""The caller's side of `average` and `collect`: takes what `serve` sends, and puts it on disk."""
+
+import hashlib
+import os
+import shutil
+import socket
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any, BinaryIO, Protocol
+
+import msgspec
+
+from coordinator import control
+from treecast_core.errors import TreecastError, UsageError, reason
+from treecast_core.system.files import StrPath, sync
+
+RETRY_SECONDS = 0.2
+RESTART_SECONDS = 60
+SPARE_BYTES = 64 << 20
+
+
+class Sink(Protocol):
+    counted: dict[str, control.Counted]
+
+    def prepare(self, request: control.Gather) -> None:
+        """Comes before each request, so again if `serve` was restarted."""
+
+    def write(self, piece: control.Piece) -> None: ...
+
+    def count(self, reply: control.Counted) -> None: ...
+
+
+def gather(
+    folder: Path, request: control.Gather, sink: Sink, on_progress: Callable[[control.GatherProgress], object]
+) -> control.Gathered:
+    """It outlasts a restart of `serve`."""
+    heard_at = time.monotonic()
+    deadline = None if request.timeout is None else heard_at + request.timeout
+
+    def take(tidings: control.Tidings) -> None:
+        nonlocal heard_at
+        heard_at = time.monotonic()
+        if isinstance(tidings, control.GatherProgress):
+            on_progress(tidings)
+            return
+        try:
+            sink.write(tidings) if isinstance(tidings, control.Piece) else sink.count(tidings)
+        except OSError as error:
+            raise TreecastError(
+                f"Cannot store what arrives: {reason(error)}. Check that disk, then try again."
+            ) from None
+
+    while True:
+        sink.prepare(request)
+        request.timeout = None if deadline is None else max(0, deadline - time.monotonic())
+        try:
+            return _ask(folder, request, take)
+        except control.NotServing:
+            if time.monotonic() >= (heard_at + RESTART_SECONDS if deadline is None else deadline):
+                raise
+            time.sleep(RETRY_SECONDS)
+
+
+def _ask(folder: Path, request: control.Gather, take: Callable[[control.Tidings], None]) -> control.Gathered:
+    ours, theirs = socket.socketpair()
+    with ours, theirs, ours.makefile("rb") as stream:
+
+        def listen() -> None:
+            theirs.close()
+            while (length := int.from_bytes(stream.read(4))) and len(data := stream.read(length)) == length:
+                take(msgspec.msgpack.decode(data, type=control.Tidings))
+
+        return control.call(folder, request, control.Gathered, [theirs.fileno()], listen)
+
+
+class MeanFile:
+    def __init__(self, file: BinaryIO, draft: Path, out: Path | None) -> None:
+        self.counted: dict[str, control.Counted] = {}
+        self._file, self._draft, self._out = file, draft, out
+
+    def prepare(self, request: control.Gather) -> None:
+        self.counted.clear()
+        self._file.seek(0)
+        self._file.truncate()
+
+    def write(self, piece: control.Piece) -> None:
+        self._file.write(piece.data)
+        self._file.flush()
+
+    def count(self, reply: control.Counted) -> None:
+        self.counted[reply.device] = reply
+
+    def deliver(self) -> dict[str, Any]:
+        """The arrays, unless they are for a file. With no mean, a file that is there stays as it is."""
+        if self.counted and self._out:
+            sync(self._draft)
+            self._draft.replace(self._out)
+        elif self.counted:
+            from treecast_core.arrays import files
+
+            return files.load(self._draft)
+        return {}
+
+
+@contextmanager
+def mean_file(given: StrPath | None) -> Iterator[MeanFile]:
+    out = None if given is None else Path(given).expanduser().resolve()
+    with ExitStack() as stack:
+        try:
+            if out and out.exists() and not out.is_file():
+                raise OSError("it is not a plain file")
+            home = stack.enter_context(tempfile.TemporaryDirectory(prefix=".new-", dir=out.parent if out else None))
+            file = stack.enter_context((draft := Path(home, "mean")).open("wb"))
+        except OSError as error:
+            raise UsageError(
+                f"Cannot write {given or 'a temporary file'}: {reason(error)}. Choose another place."
+            ) from None
+        yield MeanFile(file, draft, out)
+
+
+class CopiesFolder:
+    """A copy has its name only once it is whole. What an earlier call has left is used."""
+
+    def __init__(self, folder: StrPath, number: int) -> None:
+        self.counted: dict[str, control.Counted] = {}
+        self.damaged: dict[str, str] = {}
+        try:
+            if folder == "":  # An unset variable must not mean the working folder.
+                raise OSError("its name is empty")
+            self._folder, self._number = Path(folder).expanduser().absolute(), number
+            self._folder.mkdir(parents=True, exist_ok=True)
+            tempfile.TemporaryFile(dir=self._folder).close()
+            whole = (path for path in self._folder.glob(f"{number}-*") if path.is_file())
+            self._whole = {control.part_name(path.name, _hash(path)): path.stat().st_size for path in whole}
+        except (OSError, TypeError) as error:
+            raise UsageError(
+                f"Cannot collect into {folder!r}: {reason(error)}. Give a folder that you may write."
+            ) from None
+
+    def prepare(self, request: control.Gather) -> None:
+        request.held = {
+            path.name: path.stat().st_size for path in self._folder.glob(f".{self._number}-*.part")
+        } | self._whole
+        request.done = frozenset(self.counted)
+        request.room = shutil.disk_usage(self._folder).free - SPARE_BYTES
+
+    def write(self, piece: control.Piece) -> None:
+        with open(os.open(self._path(piece.name), os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file:
+            file.seek(piece.offset)
+            file.write(piece.data)
+
+    def count(self, reply: control.Counted) -> None:
+        if (name := control.part_name(reply.file_name, reply.sha256)) not in self._whole:
+            (part := self._path(name)).touch(0o600)
+            if _hash(part) != reply.sha256:
+                part.unlink()
+                self.damaged[reply.device] = "its reply arrived with the wrong hash; collect again, or check its disk"
+                return
+            sync(part)
+            self._whole[name] = part.stat().st_size
+            part.replace(self._path(reply.file_name))
+        self.counted[reply.device] = reply
+
+    def deliver(self) -> dict[str, Path]:
+        sync(self._folder)
+        return {name: self._path(reply.file_name) for name, reply in sorted(self.counted.items())}
+
+    def _path(self, name: str) -> Path:
+        return self._folder / os.path.basename(name)
+
+
+def _hash(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").digest()

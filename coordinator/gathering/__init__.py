@@ -1,0 +1,1 @@
+"""Carries out `average` and `collect`, on the service's loop."""

@@ -1,0 +1,62 @@
+"""Answers the operator's requests for a round's replies."""
+
+import logging
+from collections import Counter
+
+from coordinator.control import Gather, Gathered
+from coordinator.fleet.fleet import Fleet
+from coordinator.gathering.collecting import Collecting
+from coordinator.gathering.gathering import Gathering
+from coordinator.gathering.method import Method, Send
+from coordinator.gathering.reception import Reception
+from coordinator.rounds.places import CODER_MARGIN
+from coordinator.rounds.round import Round
+from coordinator.rounds.snapshots import Snapshots
+from treecast_core.errors import TreecastError
+from treecast_core.system.daemon import in_thread, return_free_memory
+
+log = logging.getLogger(__name__)
+
+
+class Gatherer:
+    def __init__(self, fleet: Fleet, reception: Reception, snapshots: Snapshots) -> None:
+        self.totals: Counter[str] = Counter()
+        self._fleet, self._reception, self._snapshots = fleet, reception, snapshots
+        self._running: list[Gathering] = []
+
+    def notes(self) -> list[str]:
+        return [
+            f"The replies to round {each.round.number} are being {'averaged' if each.record.is_sum else 'collected'}."
+            for each in self._running
+        ]
+
+    async def gather(self, request: Gather, live: Round, send: Send) -> Gathered:
+        with self._snapshots.pinned(live.config.sha256) as model:
+            if not request.is_sum:
+                return await self._run(request, live, Collecting(request, model, self._may_code, send), send)
+            if not model:
+                raise TreecastError(
+                    f"The coordinator no longer has the model of round {live.number}, from which the replies are "
+                    "changes. `collect` does not need it."
+                )
+            from coordinator.gathering.averaging import Averaging  # It loads NumPy, which many fleets never need.
+
+            with await in_thread(Averaging, live.config, model, request.bits, self._snapshots, send) as averaging:
+                return await self._run(request, live, averaging, send)
+
+    async def _run(self, request: Gather, live: Round, method: Method, send: Send) -> Gathered:
+        self._running.append(gathering := Gathering(request, live, self._fleet, self._reception, method, send))
+        try:
+            result = await gathering.run()
+        finally:
+            self._running.remove(gathering)
+            return_free_memory()
+        record = gathering.record
+        self.totals.update(counted=record.counted, missing=len(result.missing), setbacks=len(record.setbacks))
+        log.info("Round %d: %d replies count, after %.1f s", live.number, record.counted, record.seconds)
+        return result
+
+    def _may_code(self, name: str) -> bool:
+        """Not on a link that is faster than the coder."""
+        facts = device.facts if (device := self._fleet.devices.get(name)) else None
+        return facts is not None and facts.coder_speed >= CODER_MARGIN * (facts.up.rate or 0)

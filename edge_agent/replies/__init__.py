@@ -1,0 +1,1 @@
+"""A device's replies: from the trainer, over the disk, to the coordinator."""

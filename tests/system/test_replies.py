@@ -1,0 +1,141 @@
+"""The way up, with real processes."""
+
+import json
+import signal
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import psutil
+import pytest
+import safetensors.numpy
+
+from coordinator import TreecastError, UsageError
+from edge_agent import Models
+from tests.folders import write_tree
+from tests.harness.fleet import BIN
+from tests.harness.waiting import until
+from tests.means import assert_mean, every_kind, trained
+
+
+def reply_all(fleet, delivery, model):
+    """Returns each device's update."""
+    updates = {name: trained(model, number) for number, name in enumerate(fleet.ids)}
+    for number, name in enumerate(fleet.ids):
+        models = Models(fleet.home / name)
+        models.reply(
+            models.wait_for(delivery.sha256, timeout=60), updates[name], 10 + number, {"loss": np.float32(number)}
+        )
+    return updates
+
+
+def test_a_round_from_python_and_what_the_operator_sees_of_it(make_fleet):
+    fleet, model = make_fleet(4), every_kind(0)
+    delivery, seen = fleet.coordinator.publish(model), []
+    updates = reply_all(fleet, delivery, model)
+    arrived = fleet.latest("d1").arrays()
+    assert [(key, each.tobytes()) for key, each in arrived.items()] == [
+        (key, each.tobytes()) for key, each in model.items()
+    ]
+
+    mean = delivery.average(timeout=60, on_progress=seen.append)
+    replies = fleet.coordinator.delivery().collect(fleet.home / "replies", timeout=60)
+
+    assert_mean(mean.arrays, model, updates, mean.weights)
+    for result in (mean, replies):
+        assert (result.quorum_met, result.missing, result.weights) == (
+            True,
+            {},
+            {"d1": 10, "d2": 11, "d3": 12, "d4": 13},
+        )
+        assert result.metrics["d3"] == {"loss": 2}
+    for name, path in replies.files.items():
+        assert safetensors.numpy.load_file(path)["weights"].tobytes() == updates[name]["weights"].tobytes()
+    assert seen[0].recipients == 4
+    assert "4 replied" in fleet.cli("status").stdout
+    assert fleet.metric("treecast_replies_counted_total") == 8
+    assert fleet.metric("treecast_received_bytes_total") >= mean.wire_bytes + replies.wire_bytes > 0
+    fleet.cli("report", "--out", page := fleet.home / "round.html")
+    assert "4 of 4 devices replied" in page.read_text() and "4 counted" in page.read_text()
+    agent = psutil.Process(fleet.processes["d1"].pid)
+    assert not [each for each in agent.memory_maps() if "numpy" in each.path]
+    until(lambda: not agent.children())
+
+
+def test_a_round_from_the_command_line_and_its_mistakes(make_fleet):
+    fleet, home = make_fleet(2), lambda name: fleet.home / name
+    base = {"w": np.zeros(1000, "f4"), "mask": np.array([-np.inf], "f4")}
+    for name, change in {"one": 1, "four": 4, "nan": np.nan}.items():
+        safetensors.numpy.save_file(base | {"w": base["w"] + change}, home(f"{name}.safetensors"))
+    home("cut.safetensors").write_bytes(home("one.safetensors").read_bytes()[:-1])
+    folder = write_tree(home("model"), {"config.json": b"{}", "model.safetensors": safetensors.numpy.save(base)})
+    fleet.cli("publish", folder, "--channel", "text")
+    assert fleet.latest("d1", "text").arrays().keys() == base.keys()
+
+    def reply(device, file, *words, status=0):
+        return fleet.agent_cli("reply", device, "--round", 1, home(file), *words, status=status).stderr
+
+    assert "'w' has a NaN" in reply("d1", "nan.safetensors", status=2)
+    assert "cut short" in reply("d1", "cut.safetensors", status=2)
+    assert "Cannot read" in reply("d1", "absent", status=2)
+    for weight in ("0", "-1", "nan", "inf"):
+        assert "positive number" in reply("d1", "one.safetensors", f"--weight={weight}", status=2)
+    assert "no model of round 7" in reply("d1", "one.safetensors", "--round", 7, status=1)
+    home("mean").write_text("earlier")
+    assert "d1: it has not replied" in fleet.cli("average", "--out", home("mean"), "--timeout", 0.2, status=1).stderr
+    assert home("mean").read_text() == "earlier"
+    assert "Cannot write" in fleet.cli("average", "--out", home("absent/mean"), status=2).stderr
+    assert "no record of round 9" in fleet.cli("collect", "--round", 9, "--out", home("all"), status=1).stderr
+
+    reply("d1", "one.safetensors", "--weight", 2, "--metric", "loss=0.5", "--metric", "note=ok")
+    assert "already replied" in reply("d1", "four.safetensors", status=1)
+    reply("d2", "four.safetensors")
+    averaged = fleet.json("average", "--round", 1, "--out", home("mean"), "--bits", 16)
+    collected = fleet.json("collect", "--channel", "text", "--out", home("all"))
+
+    assert safetensors.numpy.load_file(home("mean"))["w"] == pytest.approx(2, abs=1e-3)
+    assert averaged["metrics"] == collected["metrics"] == {"d1": {"loss": 0.5, "note": "ok"}, "d2": {}}
+    assert collected["files"]["d2"] == str(home("all/1-d2.safetensors"))
+    assert home("all/1-d2.safetensors").read_bytes() == home("four.safetensors").read_bytes()
+
+
+def test_an_average_outlasts_a_reboot_a_frozen_relay_and_a_killed_broker_and_coordinator(make_fleet):
+    fleet, model = make_fleet(4, mbit=4), every_kind(0, 100_000)
+    delivery = fleet.coordinator.publish(model)
+    updates = reply_all(fleet, delivery, model)
+    fleet.kill("d1")
+    fleet.start_agent("d1")
+    with ThreadPoolExecutor() as pool:
+        averaging = pool.submit(delivery.average, quorum=3, timeout=120)
+        until(lambda: fleet.metric("treecast_received_bytes_total"))
+        fleet.processes["d2"].send_signal(signal.SIGSTOP)
+        fleet.broker.stop()
+        fleet.kill("coordinator")
+        fleet.start_coordinator()
+        mean = averaging.result()
+
+    assert list(mean.missing) == ["d2"]
+    assert_mean(mean.arrays, model, updates, mean.weights)
+
+
+def test_an_interrupted_collect_resumes(make_fleet):
+    fleet = make_fleet(1, mbit=8)
+    fleet.send(b"a task")
+    Models(fleet.home / "d1").reply(1, file := fleet.file(3_000_000, "log.tar"))
+    words = BIN / "treecast", "collect", "--dir", fleet.folder, "--out", fleet.home / "out", "--json"
+    collecting = fleet.spawn("collect", *words)
+    until(lambda: any(path.stat().st_size > 500_000 for path in fleet.home.glob("out/.*.part")))
+    collecting.send_signal(signal.SIGINT)
+    assert collecting.wait() == 1
+
+    assert json.loads(subprocess.check_output(words))["wire_bytes"] < 2_600_000
+    assert json.loads(subprocess.check_output(words))["wire_bytes"] == 0
+
+    assert [(path.name, path.read_bytes()) for path in (fleet.home / "out").iterdir()] == [
+        ("1-d1.tar", file.read_bytes())
+    ]
+    assert "not a safetensors" in fleet.coordinator.delivery(1).average().missing["d1"]
+    with pytest.raises(UsageError, match="as arrays"):
+        fleet.latest("d1").arrays()
+    with pytest.raises(TreecastError, match="bits must be"):
+        fleet.coordinator.delivery(1).average(bits=4)

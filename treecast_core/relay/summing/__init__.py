@@ -1,0 +1,1 @@
+"""The way up, as far as it is the same on the root and on a device."""
