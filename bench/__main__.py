@@ -4,6 +4,19 @@ import os
 import sys
 
 from bench import results
+from bench.cases import (  # noqa: F401
+    broadcast,
+    changing,
+    channels,
+    coding,
+    commands,
+    faults,
+    fleets,
+    networks,
+    replies,
+    resources,
+    scale,
+)
 
 if os.geteuid():
     sys.exit("The benchmark builds network namespaces, so it needs root.")

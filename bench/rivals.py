@@ -84,7 +84,7 @@ def star_up(net, files, conditions=nullcontext):
 
 def gloo(net, count, trials):
     """Seconds for each of `trials`, an operation of torch.distributed and a type, on `count` numbers."""
-    environment = os.environ | {"GLOO_SOCKET_IFNAME": "eth0", "OMP_NUM_THREADS": "1"}
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "eth0", "OMP_NUM_THREADS": "1", "TORCH_CPP_LOG_LEVEL": "ERROR"}
     words = sys.executable, "-m", "bench.gloo", net.ip(0), len(net.hosts), count, json.dumps(trials)
     ranks = {host: net.spawn(host, *words, host, env=environment, **PIPES) for host in net.hosts}
     try:

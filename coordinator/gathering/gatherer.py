@@ -1,5 +1,7 @@
 """Answers the operator's requests for a round's replies."""
 
+import asyncio
+import importlib
 import logging
 from collections import Counter
 
@@ -24,6 +26,12 @@ class Gatherer:
         self._fleet, self._reception, self._snapshots = fleet, reception, snapshots
         self._running: list[Gathering] = []
 
+    async def warm_up(self) -> None:
+        """Loads NumPy at the first reply, since many fleets never have one."""
+        with self._reception.listening((has_reply := asyncio.Event()).set):
+            await has_reply.wait()
+        await in_thread(importlib.import_module, "coordinator.gathering.averaging")
+
     def notes(self) -> list[str]:
         return [
             f"The replies to round {each.round.number} are being {'averaged' if each.record.is_sum else 'collected'}."
@@ -39,7 +47,7 @@ class Gatherer:
                     f"The coordinator no longer has the model of round {live.number}, from which the replies are "
                     "changes. `collect` does not need it."
                 )
-            from coordinator.gathering.averaging import Averaging  # It loads NumPy, which many fleets never need.
+            from coordinator.gathering.averaging import Averaging
 
             with await in_thread(Averaging, live.config, model, request.bits, self._snapshots, send) as averaging:
                 return await self._run(request, live, averaging, send)

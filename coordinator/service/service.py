@@ -143,6 +143,7 @@ class Service:
                 tasks.create_task(self._recovery.run(self._publisher.reissue))
                 tasks.create_task(self._steering.run(self._replan_wanted))
                 tasks.create_task(self._do_chores())
+                tasks.create_task(self._gatherer.warm_up())
                 await self.membership.reload()
                 for live in self._rounds.loaded():
                     live.request_replan("the coordinator started")

@@ -12,7 +12,7 @@ from treecast_core.relay.wire.link import Link
 from treecast_core.system.daemon import now, wait_for
 
 WINDOW_BYTES = 4 << 20  # For the children's addends, and as much again for our own.
-READ_AHEAD_BYTES = 128 << 10
+READ_AHEAD_CHUNKS = 4
 
 ReadOwn = Callable[[], Awaitable[list[bytes]]]
 
@@ -61,8 +61,8 @@ class Contribution:
             self.pump()
 
     def _is_short_of_own(self) -> bool:
-        size = self._order.chunk_size
-        return (self._read_count - max(self._next)) * size <= READ_AHEAD_BYTES and len(self._own) * size < WINDOW_BYTES
+        has_room = len(self._own) * self._order.chunk_size < WINDOW_BYTES
+        return has_room and self._read_count - max(self._next) <= READ_AHEAD_CHUNKS
 
     def close(self) -> None:
         self._credits.clear()

@@ -8,7 +8,7 @@ import msgspec
 from treecast_core.relay.wire.frames import Order
 
 MAX_MESSAGE_BYTES = 4 << 20
-BATCH_BYTES = 128 << 10
+BATCH_BYTES = 64 << 10
 
 
 class Job(msgspec.Struct, frozen=True):

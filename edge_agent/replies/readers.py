@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from edge_agent.replies import folder
-from edge_agent.replies.jobs import BATCH_BYTES, Encoder, Job, Request
+from edge_agent.replies.jobs import Encoder, Job, Request
 from edge_agent.replies.keeper import Reply
 from treecast_core.errors import TreecastError
 from treecast_core.protocol.messages import Coding
@@ -17,6 +17,7 @@ from treecast_core.relay.summing import copies
 from treecast_core.relay.wire import frames
 
 SECRET_BYTES = 32
+BATCH_BYTES = 4 * copies.CHUNK_BYTES
 
 
 def get_ready(call: frames.RollCall, reply: Reply, model: Path | None) -> frames.Ready:

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from itertools import groupby
 
 import numpy as np
+from numpy.random import Generator, default_rng
 
 from treecast_core.arrays import lanes, numbers, scale
 from treecast_core.arrays.numbers import Block, Change
@@ -58,7 +59,7 @@ def stream(
     reply: Index, model: Index, checksums: list[int], weight: float, rows: scale.Rows, *, is_stochastic: bool
 ) -> Iterator[bytes]:
     """Raises OSError if the reply or the model is no longer what was surveyed."""
-    layout, rng = by_name(each.tensor for each in reply.values()), np.random.default_rng() if is_stochastic else None
+    layout, rng = by_name(each.tensor for each in reply.values()), default_rng() if is_stochastic else None
     for number, of_tensor in groupby(lanes.parts(layout, rows), lambda part: part.tensor):
         checksum = [0]
         changes = _changes(reply[layout[number].name], model, checksum)
@@ -69,13 +70,15 @@ def stream(
             raise OSError(errno.EIO, "the reply or its model has changed on disk")
 
 
-def _pack(part: lanes.Part, change: Change, weight: float, rng: "np.random.Generator | None") -> bytes:
+def _pack(part: lanes.Part, change: Change, weight: float, rng: Generator | None) -> bytes:
     """With `rng`, a number rounds up as often as it is near the step above, so that rounding has no bias."""
     if not part.step:
         return lanes.pack(
             part, np.zeros(part.length, np.int64) if change.kept is None else change.kept.astype(np.int64)
         )
     with np.errstate(all="ignore"):  # Damaged numbers show in the checksum.
-        exact = change.values / part.step * weight
-        steps = np.floor(exact + rng.random(part.length)) if rng else np.rint(exact)
-        return lanes.pack(part, steps.astype(np.int64))
+        steps = change.values / part.step
+        steps *= weight
+        if rng:
+            steps += rng.random(part.length, np.float32)
+        return lanes.pack(part, (np.floor if rng else np.rint)(steps, out=steps).astype(np.int64))
