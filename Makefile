@@ -22,7 +22,7 @@ test: .venv/installed-dev
 	.venv/bin/python -m compileall -q treecast_core coordinator edge_agent  # The tests start hundreds of processes.
 	PYTHONHASHSEED=0 .venv/bin/pytest -q -n 3
 
-test-slow: .venv/installed-dev test-pythons
+test-slow: .venv/installed-bench test-pythons
 	$(call need,nats-server systemd-container debootstrap nftables iproute2,$(call programs,nats-server systemd-nspawn debootstrap nft ip))
 	$(SUDO) .venv/bin/pytest -q -m slow
 

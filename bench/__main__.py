@@ -15,6 +15,7 @@ from bench.cases import (  # noqa: F401
     networks,
     replies,
     resources,
+    rounds,
     scale,
 )
 

@@ -47,6 +47,7 @@ class Federation:
 
 
 def rounds_in(log):
-    """The example's report of each round: seconds, accuracy and the model's hash."""
-    found = re.findall(r"round \d+ at ([\d.]+) s: accuracy ([\d.]+), sha256 (\w+)", log)
-    return [(float(seconds), float(accuracy), digest) for seconds, accuracy, digest in found]
+    """The example's report of each round: seconds, accuracy and the norm of a layer."""
+    return [
+        tuple(map(float, found)) for found in re.findall(r"round \d+ at (\S+) s: accuracy (\S+), norm ([\d.]+)", log)
+    ]

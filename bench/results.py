@@ -32,7 +32,9 @@ class Figure:
     def met(self):
         if self.worst and self.worst[0] > self.worst[1]:
             return False
-        return (self.at_most is None or self.value <= self.at_most) and self.value >= (self.at_least or 0)
+        return (self.at_most is None or self.value <= self.at_most) and (
+            self.at_least is None or self.value >= self.at_least
+        )
 
     def cells(self):
         target = f"≤ {self.at_most:g}" if self.at_most is not None else f"≥ {self.at_least:g}" if self.at_least else ""
@@ -58,21 +60,22 @@ def publish():
         return marker[1] + "".join(f"| {' | '.join(line)} |\n" for line in lines)
 
     PAGE.write_text(re.sub(r"(<!-- cases: ([\w ]+) -->\n)(?:\|.*\n)*", table, PAGE.read_text()))
-    _draw([figure for figures in stored.values() for figure in figures if figure.race])
+    for figure in (figure for figures in stored.values() for figure in figures if figure.race):
+        _draw(figure)
 
 
-def _draw(figures):
+def _draw(figure):
     from matplotlib import pyplot
 
     pyplot.rcParams.update({"svg.hashsalt": "treecast", "svg.fonttype": "none", "font.size": 10})
-    _, axes = pyplot.subplots(figsize=(8, 0.62 * len(figures) + 1), layout="constrained")
-    for offset, name, colour in ((-0.19, "treecast", "#2767c5"), (0.19, "libtorrent", "#b4bcc8")):
-        widths = [figure.race[name] / figure.race["libtorrent"] for figure in figures]
-        bars = axes.barh([row + offset for row in range(len(figures))], widths, 0.36, color=colour, label=name)
-        axes.bar_label(bars, [f"{figure.race[name]:.1f} s" for figure in figures], padding=3)
-    axes.set_yticks(range(len(figures)), [figure.what.replace("`", "") for figure in figures])
-    axes.set(xticks=[], xlim=(0, 1.12), title="Time until the last device has the model")
+    _, axes = pyplot.subplots(figsize=(8, 0.4 * len(figure.race) + 0.8), layout="constrained")
+    longest = 1.6 * sorted(figure.race.values())[-2]  # The slowest would leave the others no room.
+    colours = ["#2767c5" if name.startswith("treecast") else "#b4bcc8" for name in figure.race]
+    bars = axes.barh(list(figure.race), [min(longest, seconds) for seconds in figure.race.values()], color=colours)
+    axes.bar_label(
+        bars, [f"{seconds:.1f} s" + " (cut off)" * (seconds > longest) for seconds in figure.race.values()], padding=3
+    )
+    axes.set(xticks=[], xlim=(0, 1.25 * longest), title="A whole round: 6.7 MB to 32 devices, and their mean back")
     axes.invert_yaxis()
     axes.spines[["top", "right", "bottom"]].set_visible(False)
-    axes.figure.legend(["treecast", "libtorrent, best of three settings"], loc="outside lower center", ncols=2)
     pyplot.savefig(CHART, metadata={"Date": None})

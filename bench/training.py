@@ -5,6 +5,7 @@ are docstring lines of four standard modules, to be told apart.
 """
 
 import copy
+import functools
 import importlib
 import inspect
 import shutil
@@ -13,6 +14,7 @@ from pathlib import Path
 DATA = Path(__file__).parent / "data"
 CLIENTS, STEPS, BATCH = 4, 16, 16
 UPDATES = 32
+HELD_OUT = slice(1300, None)
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 
 
@@ -70,14 +72,26 @@ def _fedavg(model, loss, labels, optimiser, rounds):
         yield model.state_dict()
 
 
-def cnn():
+@functools.cache
+def _digits():
     import torch
     from sklearn.datasets import load_digits
-    from torch import nn
 
     digits = load_digits()
     small = torch.tensor(digits.images, dtype=torch.float32)[:, None] / 16
-    images, labels = nn.functional.interpolate(small, 28, mode="bilinear"), torch.tensor(digits.target)
+    return torch.nn.functional.interpolate(small, 28, mode="bilinear"), torch.tensor(digits.target)
+
+
+def accuracy(model):
+    images, labels = _digits()
+    return float((model(images[HELD_OUT]).argmax(1) == labels[HELD_OUT]).float().mean())
+
+
+def cnn():
+    import torch
+    from torch import nn
+
+    images, labels = _digits()
     blocks = [[nn.Conv2d(a, b, 5, padding=2), nn.ReLU(), nn.MaxPool2d(2)] for a, b in ((1, 32), (32, 64))]
     model = nn.Sequential(*blocks[0], *blocks[1], nn.Flatten(), nn.Linear(3136, 512), nn.ReLU(), nn.Linear(512, 10))
     return (

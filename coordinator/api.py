@@ -56,10 +56,24 @@ class _Gathered:
     seconds: float
     wire_bytes: int  # What the coordinator has received.
 
+    def metric(self, name: str) -> float:
+        """Its weighted mean over the devices that gave it, or NaN."""
+        given = {device: each[name] for device, each in self.metrics.items() if isinstance(each.get(name), int | float)}
+        total = sum(self.weights[device] for device in given)
+        return (
+            float(sum(value * self.weights[device] for device, value in given.items()) / total) if given else math.nan
+        )
+
 
 @dataclass(frozen=True)
 class Mean(_Gathered):
     arrays: dict[str, Any] = field(repr=False)  # Empty if no device counts, or if it was written to a file.
+
+    def state_dict(self) -> dict[str, Any]:
+        """The arrays as PyTorch tensors."""
+        from treecast_core.arrays import files
+
+        return files.as_tensors(self.arrays)
 
 
 @dataclass(frozen=True)
@@ -70,7 +84,10 @@ class Replies(_Gathered):
 class Delivery:
     """A round under way. It goes on whether or not anyone waits for it."""
 
-    def __init__(self, folder: Path, started: control.Started, began: float) -> None:
+    def __init__(
+        self, folder: Path, started: control.Started, began: float, restore: fetching.Restore | None = None
+    ) -> None:
+        self._restore = restore
         self.round, self.sha256, self.recipients = started.round, started.sha256, started.recipients
         self.expected_seconds = started.expected_seconds
         self._folder, self._size, self._began = folder, started.size, began
@@ -120,22 +137,23 @@ class Delivery:
         bits: int | None = None,
         *,
         out: StrPath | None = None,
+        devices: Iterable[str] | None = None,
         max_bytes: int | None = None,
         on_progress: Callable[[ReplyProgress], object] | None = None,
     ) -> Mean:
         """The weighted mean of the devices' replies, summed on the way. With `out`, it is written to that file.
 
         It returns once `quorum` replies count and `grace` is over, at the timeout, or when no more can come.
-        `bits`, from 8 to 16, trades precision for speed.
+        `bits`, from 8 to 16, trades precision for speed. With `devices`, only those are waited for and count.
         """
         if bits is not None and not (isinstance(bits, int) and MIN_BITS <= bits <= MAX_BITS):
             raise UsageError(
                 f"bits must be from {MIN_BITS} to {MAX_BITS}, not {bits!r}. Leave it out for full precision."
             )
-        request = self._request(quorum, grace, timeout, max_bytes, is_sum=True, bits=bits)
+        request = self._request(quorum, grace, timeout, devices, max_bytes, is_sum=True, bits=bits)
         with fetching.mean_file(out) as sink:
             gathered = self._gather(request, sink, on_progress)
-            return Mean(**vars(gathered), arrays=sink.deliver())
+            return Mean(**vars(gathered), arrays=sink.deliver(self._restore))
 
     def collect(
         self,
@@ -144,16 +162,16 @@ class Delivery:
         grace: float = 0,
         timeout: float | None = None,
         *,
+        devices: Iterable[str] | None = None,
         max_bytes: int | None = None,
         on_progress: Callable[[ReplyProgress], object] | None = None,
     ) -> Replies:
         """Fetches each reply as it is, into `folder`. It returns when `average` would, and resumes an earlier call."""
         request, sink = (
-            self._request(quorum, grace, timeout, max_bytes, is_sum=False),
+            self._request(quorum, grace, timeout, devices, max_bytes, is_sum=False),
             fetching.CopiesFolder(folder, self.round),
         )
         gathered = self._gather(request, sink, on_progress)
-        gathered.missing.update(sink.damaged)
         return Replies(**vars(gathered), files=sink.deliver())
 
     def _request(
@@ -161,6 +179,7 @@ class Delivery:
         quorum: int | float | None,
         grace: float,
         timeout: float | None,
+        devices: Iterable[str] | None,
         max_bytes: int | None,
         *,
         is_sum: bool,
@@ -170,16 +189,20 @@ class Delivery:
         if max_bytes is not None and not (isinstance(max_bytes, int | float) and max_bytes >= 1):
             raise UsageError(f"max_bytes must be a positive number, not {max_bytes!r}.")
         most = int(min(max_bytes, 1 << 53)) if max_bytes else None
-        return control.Gather(
-            self.round, is_sum, quorum_count(quorum, self.recipients), float(grace), timeout, most, bits
-        )
+        only = submission.selection(devices, None, None).ids
+        needed = quorum_count(quorum, len(only) or self.recipients)
+        return control.Gather(self.round, is_sum, needed, float(grace), timeout, most, bits, only)
 
     def _gather(
         self, request: control.Gather, sink: fetching.Sink, on_progress: Callable[[ReplyProgress], object] | None
     ) -> _Gathered:
         def tell(progress: control.GatherProgress) -> None:
             if on_progress:
-                on_progress(ReplyProgress(progress.replied, progress.counted, self.recipients, progress.fraction))
+                on_progress(
+                    ReplyProgress(
+                        progress.replied, progress.counted, len(request.only) or self.recipients, progress.fraction
+                    )
+                )
 
         began = time.monotonic()
         done = fetching.gather(self._folder, request, sink, tell)
@@ -230,11 +253,13 @@ class Coordinator:
         standing: bool = False,
         metadata: Mapping[str, Any] | None = None,
         expires: float | None = None,
+        dtype: Literal["bfloat16", "float16"] | None = None,
     ) -> Delivery:
         """Starts a round with a snapshot of `model`, and returns without waiting for devices.
 
         `model` is a dict of arrays, bytes, or a file's or a folder's path. With `expires`, the channel is removed that
-        many seconds from now, unless it is published to again.
+        many seconds from now, unless it is published to again. With `dtype`, float arrays travel in 16 bits, and
+        `average` adds the devices' mean change to the exact ones.
         """
         began = time.monotonic()
         request = submission.request_for(
@@ -249,7 +274,15 @@ class Coordinator:
             standing=standing,
             expires=expires,
         )
-        return Delivery(self.folder, submission.submit(self.folder, model, request), began)
+        if dtype is None:
+            return Delivery(self.folder, submission.submit(self.folder, model, request), began)
+        if not isinstance(model, Mapping):
+            raise UsageError("dtype is for a dict of arrays. Load the file first, or leave dtype out.")
+        from coordinator.master import Master  # Only now, so that other commands start fast.
+
+        master = Master()
+        started = submission.submit(self.folder, master.round_off(model, dtype), request)
+        return Delivery(self.folder, started, began, master.restore)
 
     def delivery(self, round: int | None = None, *, channel: str | None = None) -> Delivery:
         """A round that has already started, such as before this program was restarted. By default, the latest."""
@@ -281,5 +314,5 @@ def quorum_count(quorum: int | float | None, recipients: int) -> int:
 
 
 def _check_spans(grace: float, timeout: float | None) -> None:
-    if not all(isinstance(span, int | float) and span >= 0 for span in (grace, timeout or 0)):
+    if not all(isinstance(span, int | float) and span >= 0 for span in (grace, 0 if timeout is None else timeout)):
         raise UsageError("grace and timeout must be numbers of seconds, 0 or more.")

@@ -110,9 +110,11 @@ class Gather(_Request):
     timeout: float | None
     max_bytes: int | None  # Of one reply.
     bits: int | None = None
-    room: int = 0  # For copies, as are the next two.
+    only: frozenset[str] = frozenset()  # Empty means all recipients.
+    room: int = 0  # For copies, as are the next three.
     held: dict[str, int] = {}  # How many bytes are there already, by `part_name`.
-    done: frozenset[str] = frozenset()  # Devices that counted before `serve` was restarted.
+    done: frozenset[str] = frozenset()  # Devices that counted in an earlier request of this call.
+    refused: dict[str, str] = {}  # Those that the caller has left out, each with the reason.
 
 
 class GatherProgress(msgspec.Struct, tag=True):
@@ -260,29 +262,35 @@ def call(
     folder: Path, request: Request, answer: type[T], files: Sequence[int] = (), feed: Callable[[], None] | None = None
 ) -> T:
     """`feed` runs between the request and the reply."""
-    try:
-        with socket.socket(socket.AF_UNIX) as sock, socket_path(folder) as path:
+    with socket.socket(socket.AF_UNIX) as sock:
+        with _explained(folder), socket_path(folder) as path:
             sock.connect(path)
             sock.settimeout(None if files else REPLY_SECONDS)  # Copying a file takes as long as it takes.
             socket.send_fds(sock, [b"\0"], files)
             sock.sendall(msgspec.msgpack.encode(request))
             sock.shutdown(socket.SHUT_WR)
-            if feed:
-                feed()
-            with sock.makefile("rb") as stream:
-                reply = msgspec.msgpack.decode(stream.read(), type=Reply)
-    except PermissionError as error:
-        raise UsageError(f"Cannot use {folder}: {reason(error)}. Join the group that owns it, or use sudo.") from None
-    except msgspec.DecodeError:
-        raise NotServing(f"`treecast serve` in {folder} gave no answer. If it was upgraded, restart it.") from None
-    except OSError:
-        raise NotServing(f"`treecast serve` is not running in {folder}. Start it, or give its folder.") from None
+        if feed:
+            feed()
+        with _explained(folder), sock.makefile("rb") as stream:
+            reply = msgspec.msgpack.decode(stream.read(), type=Reply)
     if reply.error:
         raise (UsageError if reply.is_usage_error else TreecastError)(reply.error)
     try:
         return msgspec.convert(reply.value, answer)
     except msgspec.ValidationError:
         raise TreecastError(OTHER_RELEASE) from None
+
+
+@contextmanager
+def _explained(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except PermissionError as error:
+        raise UsageError(f"Cannot use {folder}: {reason(error)}. Join the group that owns it, or use sudo.") from None
+    except msgspec.DecodeError:
+        raise NotServing(f"`treecast serve` in {folder} gave no answer. If it was upgraded, restart it.") from None
+    except OSError:
+        raise NotServing(f"`treecast serve` is not running in {folder}. Start it, or give its folder.") from None
 
 
 def notify(folder: Path, request: Reload | Flush) -> bool:

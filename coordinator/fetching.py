@@ -21,9 +21,12 @@ RETRY_SECONDS = 0.2
 RESTART_SECONDS = 60
 SPARE_BYTES = 64 << 20
 
+Restore = Callable[[dict[str, Any]], dict[str, Any]]
+
 
 class Sink(Protocol):
     counted: dict[str, control.Counted]
+    refused: dict[str, str]
 
     def prepare(self, request: control.Gather) -> None:
         """Comes before each request, so again if `serve` was restarted."""
@@ -36,7 +39,7 @@ class Sink(Protocol):
 def gather(
     folder: Path, request: control.Gather, sink: Sink, on_progress: Callable[[control.GatherProgress], object]
 ) -> control.Gathered:
-    """It outlasts a restart of `serve`."""
+    """It asks again if `serve` is restarted, or has counted a copy that the sink refuses."""
     heard_at = time.monotonic()
     deadline = None if request.timeout is None else heard_at + request.timeout
 
@@ -46,22 +49,29 @@ def gather(
         if isinstance(tidings, control.GatherProgress):
             on_progress(tidings)
             return
-        try:
+        with _storing():
             sink.write(tidings) if isinstance(tidings, control.Piece) else sink.count(tidings)
-        except OSError as error:
-            raise TreecastError(
-                f"Cannot store what arrives: {reason(error)}. Check that disk, then try again."
-            ) from None
 
     while True:
-        sink.prepare(request)
+        with _storing():
+            sink.prepare(request)
         request.timeout = None if deadline is None else max(0, deadline - time.monotonic())
         try:
-            return _ask(folder, request, take)
+            gathered = _ask(folder, request, take)
+            if sink.refused == request.refused:
+                return gathered
         except control.NotServing:
             if time.monotonic() >= (heard_at + RESTART_SECONDS if deadline is None else deadline):
                 raise
             time.sleep(RETRY_SECONDS)
+
+
+@contextmanager
+def _storing() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise TreecastError(f"Cannot store what arrives: {reason(error)}. Check that disk, then try again.") from None
 
 
 def _ask(folder: Path, request: control.Gather, take: Callable[[control.Tidings], None]) -> control.Gathered:
@@ -79,6 +89,7 @@ def _ask(folder: Path, request: control.Gather, take: Callable[[control.Tidings]
 class MeanFile:
     def __init__(self, file: BinaryIO, draft: Path, out: Path | None) -> None:
         self.counted: dict[str, control.Counted] = {}
+        self.refused: dict[str, str] = {}
         self._file, self._draft, self._out = file, draft, out
 
     def prepare(self, request: control.Gather) -> None:
@@ -93,28 +104,33 @@ class MeanFile:
     def count(self, reply: control.Counted) -> None:
         self.counted[reply.device] = reply
 
-    def deliver(self) -> dict[str, Any]:
+    @_storing()
+    def deliver(self, restore: Restore | None = None) -> dict[str, Any]:
         """The arrays, unless they are for a file. With no mean, a file that is there stays as it is."""
-        if self.counted and self._out:
-            sync(self._draft)
-            self._draft.replace(self._out)
-        elif self.counted:
-            from treecast_core.arrays import files
+        if not self.counted:
+            return {}
+        if restore or not self._out:
+            from treecast_core.arrays import files  # A command needs no NumPy.
 
-            return files.load(self._draft)
+            arrays = restore(files.load(self._draft)) if restore else files.load(self._draft)
+            if not self._out:
+                return arrays
+            files.save(arrays, self._draft)
+        sync(self._draft)
+        self._draft.replace(self._out)
         return {}
 
 
 @contextmanager
 def mean_file(given: StrPath | None) -> Iterator[MeanFile]:
-    out = None if given is None else Path(given).expanduser().resolve()
     with ExitStack() as stack:
         try:
+            out = None if given is None else Path(given).expanduser().resolve()
             if out and out.exists() and not out.is_file():
                 raise OSError("it is not a plain file")
             home = stack.enter_context(tempfile.TemporaryDirectory(prefix=".new-", dir=out.parent if out else None))
             file = stack.enter_context((draft := Path(home, "mean")).open("wb"))
-        except OSError as error:
+        except (OSError, TypeError) as error:
             raise UsageError(
                 f"Cannot write {given or 'a temporary file'}: {reason(error)}. Choose another place."
             ) from None
@@ -126,7 +142,7 @@ class CopiesFolder:
 
     def __init__(self, folder: StrPath, number: int) -> None:
         self.counted: dict[str, control.Counted] = {}
-        self.damaged: dict[str, str] = {}
+        self.refused: dict[str, str] = {}
         try:
             if folder == "":  # An unset variable must not mean the working folder.
                 raise OSError("its name is empty")
@@ -144,7 +160,7 @@ class CopiesFolder:
         request.held = {
             path.name: path.stat().st_size for path in self._folder.glob(f".{self._number}-*.part")
         } | self._whole
-        request.done = frozenset(self.counted)
+        request.done, request.refused = frozenset(self.counted), dict(self.refused)
         request.room = shutil.disk_usage(self._folder).free - SPARE_BYTES
 
     def write(self, piece: control.Piece) -> None:
@@ -157,13 +173,14 @@ class CopiesFolder:
             (part := self._path(name)).touch(0o600)
             if _hash(part) != reply.sha256:
                 part.unlink()
-                self.damaged[reply.device] = "its reply arrived with the wrong hash; collect again, or check its disk"
+                self.refused[reply.device] = "its reply arrived with the wrong hash; collect again, or check its disk"
                 return
             sync(part)
             self._whole[name] = part.stat().st_size
             part.replace(self._path(reply.file_name))
         self.counted[reply.device] = reply
 
+    @_storing()
     def deliver(self) -> dict[str, Path]:
         sync(self._folder)
         return {name: self._path(reply.file_name) for name, reply in sorted(self.counted.items())}

@@ -66,7 +66,9 @@ class Outcome(msgspec.Struct, omit_defaults=True):
     wire_bytes: int = 0
     timeline: list[tuple[float, int]] = []
     replied: float | None = None
+    reply: bytes = b""  # A digest of its first notice, which is the only one that can count.
     counted: bool = False  # Its reply has been taken.
+    withdrawn: bool = False
 
 
 class Revision(msgspec.Struct):

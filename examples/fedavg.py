@@ -1,68 +1,69 @@
-"""FedAvg on scikit-learn's digits. The model goes down by treecast; updates come back through a shared folder.
+"""FedAvg with PyTorch, on scikit-learn's digits.
 
-On each device:   python fedavg.py client AGENT_DIR UPDATES_DIR SHARD
-On the server:    python fedavg.py server COORDINATOR_DIR UPDATES_DIR
+On the server:    python fedavg.py server [--fast]
+On each device:   python fedavg.py device SHARD      (0 to 7)
+
+Each half finds its folder as the commands do: in $TREECAST_DIR or $TREECAST_AGENT_DIR, or in the default place.
 """
 
-import io
 import sys
-import time
-from pathlib import Path
 
-import numpy as np
+import torch
 from sklearn.datasets import load_digits
+from torch import nn
 
 from coordinator import Coordinator
 from edge_agent import Models
 
-ROUNDS, SHARDS, HIDDEN = 5, 4, 512
-IMAGES, LABELS = load_digits(return_X_y=True)
-IMAGES = (IMAGES / 16).astype(np.float32)
-TEST = slice(1500, None)
+images, labels = map(torch.tensor, load_digits(return_X_y=True))
+images, TEST = images.float().view(-1, 1, 8, 8) / 16, slice(1500, None)
+net = nn.Sequential(
+    *(nn.Conv2d(1, 32, 3), nn.BatchNorm2d(32), nn.ReLU(), nn.Flatten()),
+    *(nn.Linear(32 * 6 * 6, 128), nn.ReLU(), nn.Linear(128, 10)),
+)
 
 
-def forward(weights, images):
-    hidden = np.maximum(images @ weights["first"], 0)
-    return hidden, hidden @ weights["second"]
+def server(fast=False):
+    """With `fast`, 16 bits go down and 8 come up. `net` stays the float32 master."""
+    coordinator = Coordinator()
+    for number in range(10):
+        delivery = coordinator.publish(
+            net.state_dict(),
+            channel="digits",
+            sample=min(6, len(coordinator.online())),
+            metadata={"lr": 0.05 * 0.9**number},
+            dtype="bfloat16" if fast else None,
+        )
+        mean = delivery.average(quorum=0.6, grace=2, timeout=300, bits=8 if fast else None)
+        if mean.quorum_met:
+            net.load_state_dict(mean.state_dict())
+        accuracy = (net.eval()(images[TEST]).argmax(1) == labels[TEST]).float().mean()
+        print(
+            f"round {mean.round}: {len(mean.weights)} devices, loss {mean.metric('loss'):.3f}, accuracy {accuracy:.3f}"
+        )
+        for name, why in mean.missing.items():
+            print(f"  without {name}: {why}")
 
 
-def train(weights, images, labels):
-    for _ in range(40):
-        hidden, scores = forward(weights, images)
-        error = np.exp(scores - scores.max(1, keepdims=True))
-        error = (error / error.sum(1, keepdims=True) - np.eye(10, dtype=np.float32)[labels]) / len(labels)
-        weights["first"] -= 0.2 * images.T @ (error @ weights["second"].T * (hidden > 0))
-        weights["second"] -= 0.2 * hidden.T @ error
-    return weights
+def device(shard):
+    models, mine = Models(channel="digits"), torch.arange(shard, TEST.start, 8)
+    for count, model in enumerate(models.follow()):
+        if shard == 0 and count == 3:
+            return  # This device drops out, and the quorum carries on without it.
+        net.load_state_dict(model.state_dict())
+        optimiser = torch.optim.SGD(net.train().parameters(), lr=model.metadata["lr"], momentum=0.9)
+        for batch in mine[torch.randperm(len(mine))].tensor_split(12):
+            optimiser.zero_grad()
+            loss = nn.functional.cross_entropy(net(images[batch]), labels[batch])
+            loss.backward()
+            optimiser.step()
+        models.reply(model, net.state_dict(), weight=len(mine), metrics={"loss": loss})
 
 
-def server(folder, updates):
-    coordinator, random = Coordinator(folder), np.random.default_rng(0)
-    shapes = {"first": (64, HIDDEN), "second": (HIDDEN, 10)}
-    weights = {name: random.normal(0, 0.05, shape).astype(np.float32) for name, shape in shapes.items()}
-    for _ in range(ROUNDS):
-        np.savez(file := io.BytesIO(), **weights)
-        result = coordinator.publish(file.getvalue(), coordinator.online(), name="digits.npz").wait(timeout=120)
-        paths = [Path(updates, f"{result.round}-{device}.npz") for device in result.delivered]
-        while not all(path.exists() for path in paths):
-            time.sleep(0.05)
-        weights = {name: np.mean([np.load(path)[name] for path in paths], axis=0) for name in weights}
-        accuracy = np.mean(forward(weights, IMAGES[TEST])[1].argmax(1) == LABELS[TEST])
-        print(f"round {result.round}: {len(paths)} devices, accuracy {accuracy:.3f}", flush=True)
-
-
-def client(folder, updates, shard):
-    models, last_round, mine = Models(folder), 0, slice(int(shard) % SHARDS, TEST.start, SHARDS)
-    while True:
-        model = models.wait_for(after=last_round)
-        draft = Path(updates, f"draft-{models.device_id}.npz")
-        np.savez(draft, **train(dict(np.load(model.path)), IMAGES[mine], LABELS[mine]))
-        draft.rename(Path(updates, f"{model.round}-{models.device_id}.npz"))
-        last_round = model.round
-
-
-if __name__ == "__main__":
-    roles = {("server", 4): server, ("client", 5): client}
-    if not (role := roles.get((*sys.argv[1:2], len(sys.argv)))):
+match sys.argv[1:]:
+    case ["server", *options] if options in ([], ["--fast"]):
+        server(fast=bool(options))
+    case ["device", shard] if shard.isdigit():
+        device(int(shard))
+    case _:
         sys.exit(__doc__)
-    role(*sys.argv[2:])

@@ -1,4 +1,4 @@
-"""Sends Flower's global model by treecast, and leaves everything else to Flower. Only this package imports flwr."""
+"""Carries Flower's large arrays by treecast, down and up, and leaves the rest to Flower. Only this imports flwr."""
 
 from treecast_flower.grid import TreecastGrid
 from treecast_flower.mod import treecast_mod

@@ -27,8 +27,7 @@ def equal_links():
         swarm, star = rivals.best_swarm(net, file), rivals.star(net, fleet.random_file(size / 10)) * 10
     others = f"libtorrent {swarm / least:.2f}, star (on 1 MB) {star / least:.1f}"
     beside = f"{striped:.1f} s; first round {first / least:.2f}, {others}"
-    race = {"treecast": striped, "libtorrent": swarm}
-    yield Figure("10 MB of random bytes, 32 devices", striped / least, OF_BOUND, 1.15, beside=beside, race=race)
+    yield Figure("10 MB of random bytes, 32 devices", striped / least, OF_BOUND, 1.15, beside=beside)
     yield Figure("the same, `binary`", binary / least, OF_BOUND, 2.25)
     yield Figure("all that the coordinator's host sends, `striped`", copies, "copies", 1.2)
     yield Figure("agent RSS when idle after these rounds, the largest", idle, "MiB", 40)
@@ -43,9 +42,8 @@ def small_file():
         swarm = rivals.best_swarm(net, file)
     seconds = statistics.median(times)
     beside = f"{seconds:.2f} s, median of 9 from {times[0]:.2f} to {times[-1]:.2f}; libtorrent {swarm:.2f} s"
-    race = {"treecast": seconds, "libtorrent": swarm}
     what = "1 MB of random bytes, 32 devices, from Python"
-    yield Figure(what, swarm / seconds, "x libtorrent", at_least=2.2, beside=beside, race=race)
+    yield Figure(what, swarm / seconds, "x libtorrent", at_least=2.2, beside=beside)
 
 
 @case

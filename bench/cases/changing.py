@@ -123,4 +123,4 @@ def wild_models():
         FLEETS, min(leads), *race.values()
     )
     what = "CNN, float32, 15 devices on changing, distant and lossy links"
-    yield Figure(what, statistics.median(leads), "x libtorrent", at_least=2, beside=beside, race=race)
+    yield Figure(what, statistics.median(leads), "x libtorrent", at_least=2, beside=beside)

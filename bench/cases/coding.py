@@ -3,11 +3,9 @@
 import json
 import statistics
 import time
-from itertools import pairwise
 
 from bench import rivals, training
 from bench.fleet import running
-from bench.flower import Federation, rounds_in
 from bench.net import Link, Net, bound, uniform
 from bench.results import Figure, case
 
@@ -25,8 +23,8 @@ def _race(what, run, count, target):
         fleet.publish(before)
         seconds = fleet.publish(model)
         swarm = rivals.best_swarm(net, compressed(model, fleet.home))
-    beside, race = f"{seconds:.2f} s; libtorrent {swarm:.2f} s", {"treecast": seconds, "libtorrent": swarm}
-    return Figure(what, swarm / seconds, "x libtorrent", at_least=target, beside=beside, race=race)
+    beside = f"{seconds:.2f} s; libtorrent {swarm:.2f} s"
+    return Figure(what, swarm / seconds, "x libtorrent", at_least=target, beside=beside)
 
 
 @case
@@ -111,16 +109,3 @@ def fast_link():
     yield Figure(
         "MiniLM on a 1 Gbit/s link, faster than the coder", coded / raw, "x the time of random bytes", beside=beside
     )
-
-
-@case
-def flower():
-    with Net(uniform(8)) as net, running(net) as fleet:
-        agents = [fleet.home / name for name in fleet.ids.values()]
-        federation = Federation(net.spawn, fleet.home, f"{net.ip(0)}:8000", fleet.home / "c", agents, [9100] * 8)
-        seconds = {}
-        for treecast in (True, False):
-            rounds = rounds_in(federation.run(nodes=8, rounds=3, hidden=13_300, treecast=treecast))
-            seconds[treecast] = statistics.mean(later[0] - earlier[0] for earlier, later in pairwise(rounds[1:]))
-    beside = f"{seconds[True]:.1f} s against {seconds[False]:.1f} s, with training and the updates' way back"
-    yield Figure("a whole Flower round, 4 MB, 8 nodes", seconds[False] / seconds[True], "x plain Flower", beside=beside)

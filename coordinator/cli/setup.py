@@ -19,7 +19,7 @@ PORT, PORT_OR_OFF = click.IntRange(1, 65535), click.IntRange(0, 65535)
 @commands.command()
 @click.argument("file", required=False, type=click.Path(path_type=Path, readable=False))
 def demo(file: Path | None) -> None:
-    """Broadcast FILE, or made-up weights, to 8 agents on this machine."""
+    """Train for a few rounds with 8 agents on this machine, or send them FILE."""
     from coordinator.cli.demo import run_demo
 
     run_demo(file)

@@ -152,8 +152,8 @@ class Attempt:
                     self._inlet.on_addend(link, frame)
                     self._watch.on_addend(now())
                 case frames.Ready() if name in self._unready:
-                    self._unready.remove(name)
                     self._on_ready(name, frame)
+                    self._unready.remove(name)
                 case frames.Lag():
                     self._lags[name] = frame.children
                 case frames.Trouble() if frame.peer in self._links:

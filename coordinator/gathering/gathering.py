@@ -62,9 +62,11 @@ class Gathering:
         self.record = GatheringRecord(request.is_sum, request.bits, live.age(now()))
         self.round = live
         self._fleet, self._reception, self._method, self._send = fleet, reception, method, send
-        self._done_before = request.done & live.outcomes.keys()
+        self._only, self._done_before = request.only, request.done & live.outcomes.keys()
         self._max_bytes = request.max_bytes or MODELS_PER_REPLY * live.config.size + SPARE_REPLY_BYTES
         self._roster, self._timing = Roster(), Timing(request.needed, request.grace, request.timeout, now())
+        for name, why in request.refused.items():
+            self._roster.leave_out(name, why)
         self._counted: dict[str, Notice] = {}
         self._queued: deque[tuple[Group, Notices]] = deque()
         self._running: list[_Running] = []
@@ -89,10 +91,10 @@ class Gathering:
                 await self._stop(self._running)
         await self._method.finish(self._counted)
         self.record.seconds = self.round.age(now()) - self.record.at
-        self.record.counted = len(self._counted) + len(self._done_before)
+        self.record.counted = len(counted := {*self._counted, *self._done_before})
         self.record.missing = dict(sorted(missing.items())[:KEPT_NOTES])
-        self.round.note_gathering(self.record, self._counted)
-        self._reception.acknowledge(self.round.number, self._counted)
+        self.round.note_gathering(self.record, counted)
+        self._reception.acknowledge(self.round.number, counted)
         return Gathered(self.round.number, missing, self.record.wire_bytes)
 
     # Who is where
@@ -102,11 +104,15 @@ class Gathering:
             await self._settle(each, counts=not each.task.result())
         stock, notices = _Stock(), dict(self._counted)
         under_way = self._under_way()
-        for name in self.round.outcomes:
-            if name not in notices and name not in self._done_before:
+        for name in self._only or self.round.outcomes:
+            if name not in self.round.outcomes:
+                stock.missing[name] = "the round did not name it"
+            elif name not in notices and name not in self._done_before:
                 notice = under_way.get(name) or self._reception.notice(name, self.round.number)
                 if why := self._objection(name, notice):
                     stock.missing[name] = why
+                elif notice and name not in under_way and self._is_away(name):
+                    self._note(stock, name, Prospect.ABSENT, "it has replied, but is offline or does not answer")
                 elif notice:
                     notices[name] = notice
                 else:
@@ -115,8 +121,10 @@ class Gathering:
             await self._stop(self._running)
             self._counted, self._queued, under_way = {}, deque(), {}
         for name, notice in notices.items():
-            if name not in self._counted and name not in under_way:
-                self._note_ready(stock, name, notice)
+            if why := self._method.objection(notice):
+                stock.missing[name] = why
+            elif name not in self._counted and name not in under_way:
+                stock.waiting[name] = notice
         self._absent_since = {name: self._absent_since.get(name, now()) for name in stock.absent}
         return stock
 
@@ -129,14 +137,9 @@ class Gathering:
             return f"its reply of {notice.size} bytes is over the limit of {self._max_bytes}; max_bytes raises that"
         return prospects.objection(self.round, self._fleet.devices.get(name)) or self._roster.left_out.get(name, "")
 
-    def _note_ready(self, stock: _Stock, name: str, notice: Notice) -> None:
+    def _is_away(self, name: str) -> bool:
         link = self._reception.link(name)
-        if why := self._method.objection(notice):
-            stock.missing[name] = why
-        elif link.closed or self._roster.is_lost(name, link.last_heard):
-            self._note(stock, name, Prospect.ABSENT, "it has replied, but is offline or does not answer")
-        else:
-            stock.waiting[name] = notice
+        return link.closed or self._roster.is_lost(name, link.last_heard)
 
     def _note(self, stock: _Stock, name: str, prospect: Prospect, why: str) -> None:
         stock.missing[name] = why
@@ -161,7 +164,9 @@ class Gathering:
             self._told_at = now()
             arrived = census.counted + sum(each.attempt.share_done * len(each.notices) for each in self._running)
             replied = census.counted + census.running + census.waiting
-            await self._send(GatherProgress(replied, census.counted, arrived / max(1, len(self.round.outcomes))))
+            await self._send(
+                GatherProgress(replied, census.counted, arrived / max(1, len(self._only or self.round.outcomes)))
+            )
 
     # Groups
 

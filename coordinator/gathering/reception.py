@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from hashlib import sha256
 
 from coordinator.fleet.fleet import Fleet
 from coordinator.gathering.attempt import Attempt
@@ -75,10 +76,10 @@ class Reception:
             case frames.Notice():
                 with suppress(TreecastError):  # The round is not known, or the metrics are malformed.
                     self._on_notice(link, frame)
-            case frames.Withdrawal() if (
-                caller := self._callers.get(link.peer)
-            ) and caller.link.certificate == link.certificate:
-                caller.notices.pop(frame.round, None)
+            case frames.Withdrawal() if self.notice(link.peer, frame.round):
+                del self._callers[link.peer].notices[frame.round]
+                with suppress(TreecastError):
+                    self._rounds.load(frame.round).note_withdrawal(link.peer)
             case frames.Addend() | frames.Ready() | frames.Lag() | frames.Trouble():
                 self.received_bytes += len(frame.data) if isinstance(frame, frames.Addend) else 0
                 if attempt := self._attempts.get(frame.attempt):
@@ -90,18 +91,17 @@ class Reception:
         attachments.decode(notice.metrics)
         if (live := self._rounds.load(notice.round)).config.sha256 != notice.model:
             return  # After a restored backup, the number may have been another round's.
+        if not live.accept_reply(device, sha256(frames.pack(notice)).digest()[:16], now()):
+            link.send(frames.Receipt(notice.round, is_refused=True))
+            return
         caller = self._callers.get(device.id)
         if not caller or caller.link.certificate != link.certificate:
             caller = self._callers[device.id] = _Caller(link, {})
-        caller.link = link
-        if device.id not in live.outcomes or caller.notices.setdefault(notice.round, notice) != notice:
-            link.send(frames.Receipt(notice.round, is_refused=True))
-            return
+        caller.link, caller.notices[notice.round] = link, notice
         if len(caller.notices) > MAX_REPLIES:
             del caller.notices[min(caller.notices)]
         if live.outcomes[device.id].counted:
             self.acknowledge(live.number, [device.id])
-        live.note_reply(device, now())
         for on_change in self._listeners:
             on_change()
 

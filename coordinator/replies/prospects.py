@@ -22,6 +22,10 @@ def objection(live: Round, device: Device | None) -> str:
 
 def prospect(live: Round, device: Device, now: float) -> tuple[Prospect, str]:
     """For one whose reply the root does not know of."""
+    if (outcome := live.outcomes[device.id]).withdrawn:
+        return Prospect.NONE, "it has deleted its reply, which was no longer wanted"
+    if outcome.reply:
+        return Prospect.ABSENT, "it has replied, but is offline or no longer has the reply"
     if not live.is_done(device):
         if why := why_not(live, device, now):
             return Prospect.NONE, why

@@ -159,11 +159,18 @@ class Round:
     def age(self, now: float) -> float:
         return now - self._began
 
-    def note_reply(self, device: Device, now: float) -> None:
-        if (outcome := self.outcomes[device.id]).replied is None:
-            outcome.replied = self.age(now)
-            self.outcome_changes += 1
+    def accept_reply(self, device: Device, digest: bytes, now: float) -> bool:
+        """Only that of a device that the round named, and only its first."""
+        if not (outcome := self.outcomes.get(device.id)) or outcome.reply not in (b"", digest):
+            return False
+        outcome.replied, outcome.reply, outcome.withdrawn = outcome.replied or self.age(now), digest, False
+        self.outcome_changes += 1
         device.channels.note_reply(self.channel, self.number)
+        return True
+
+    def note_withdrawal(self, name: str) -> None:
+        self.outcomes[name].withdrawn = True
+        self.outcome_changes += 1
 
     def note_gathering(self, gathering: GatheringRecord, counted: Iterable[str]) -> None:
         self.record.gatherings = [*self.record.gatherings, gathering][-KEPT_GATHERINGS:]

@@ -56,6 +56,7 @@ async def _answer(sock: socket.socket, handle: Handler) -> None:
             reply = control.Reply(error=str(error), is_usage_error=isinstance(error, UsageError))
         except OSError as error:
             reply = control.Reply(error=f"The coordinator failed: {reason(error)}. Check its disk, then try again.")
+        files.close()  # The caller may be reading one of them to its end.
         await loop.sock_sendall(sock, msgspec.msgpack.encode(reply))
 
 
@@ -71,6 +72,4 @@ async def sending_on(fd: int) -> AsyncIterator[Send]:
     try:
         yield send
     finally:
-        with suppress(OSError):
-            writer.write_eof()
         writer.close()

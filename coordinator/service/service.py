@@ -164,6 +164,7 @@ class Service:
                 await self._publisher.remove_expired_channels()
                 async with self._steering.lock:
                     self._rounds.release_leavers()
+                    self._rounds.unload_retired()
                     await self._housekeeping.prune_snapshots()
                 await self.save()
             except (TreecastError, OSError) as error:

@@ -10,7 +10,7 @@ import msgspec
 import numpy as np
 
 from edge_agent.replies import folder
-from edge_agent.replies.jobs import BATCH_BYTES, Batch, Job, Request
+from edge_agent.replies.jobs import BATCH_BYTES, REPLACED, Batch, Job, Request
 from treecast_core.arrays import pads, replies, scale, tensors
 from treecast_core.errors import Untrusted, reason
 from treecast_core.relay.content import folders, sources
@@ -36,8 +36,8 @@ class Jobs:
 
 def _batches(job: Job) -> Iterator[list[bytes]]:
     path, model_path, order = Path(os.fsdecode(job.reply)), Path(os.fsdecode(job.model)), job.order
-    if not (note := folder.read_note(path)):
-        raise Untrusted("it has been deleted")
+    if not (note := folder.read_note(path)) or note.notice != job.notice:
+        raise Untrusted(REPLACED)
     model = tensors.model_index(sources.OnDisk(model_path), folders.manifest_of(model_path))
     with folder.opened(path) as fd:
         reply, rows = tensors.read_index(sources.OpenFile(fd)), np.frombuffer(order.scale, scale.SCALE)

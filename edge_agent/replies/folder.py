@@ -16,12 +16,11 @@ from pathlib import Path
 
 import msgspec
 
-from edge_agent.storage.layout import names_in
+from edge_agent.storage.layout import folder_name, names_in
 from treecast_core.protocol.messages import Name
 from treecast_core.relay.wire.frames import Notice
 from treecast_core.system.files import SHARED, remove, set_mode
 
-FOLDER = "replies"
 BELL = ".bell"
 DRAFT_PREFIX = ".new-"
 OPEN_TO_GROUP = 0o770
@@ -39,10 +38,6 @@ class Note(msgspec.Struct, frozen=True):
     def encode(self) -> bytes:
         data = msgspec.msgpack.encode(self)
         return data + len(data).to_bytes(LENGTH_BYTES)
-
-
-def name_of(round_number: int, model: bytes) -> str:
-    return f"{round_number}-{model.hex()}"
 
 
 def round_of(name: str) -> int:
@@ -77,9 +72,17 @@ def read_note(path: Path) -> Note | None:
         start = max(0, size - LENGTH_BYTES - length)
         with suppress(msgspec.DecodeError, UnicodeDecodeError, RecursionError):
             note = msgspec.msgpack.decode(os.pread(fd, length, start), type=Note)
-            if note.notice.size == start and path.name == name_of(note.notice.round, note.notice.model):
+            if note.notice.size == start and path.name == folder_name(note.notice.round, note.notice.model):
                 return note
     raise OSError(errno.EINVAL, "it is damaged")
+
+
+def read_bytes(path: Path) -> bytes:
+    """Of a reply that is still there. Raises OSError."""
+    if not (note := read_note(path)):
+        raise FileNotFoundError(errno.ENOENT, "the reply has been deleted")
+    with path.open("rb") as file:
+        return file.read(note.notice.size)
 
 
 def bury(path: Path) -> None:

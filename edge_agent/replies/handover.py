@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from edge_agent.replies import folder as replies
-from edge_agent.storage.layout import ModelFolder
+from edge_agent.storage.layout import ModelFolder, reply_path
 from treecast_core.arrays import tensors
 from treecast_core.errors import TreecastError, Untrusted, UsageError, reason
 from treecast_core.protocol import attachments
@@ -24,8 +24,7 @@ UNKNOWN_SUFFIX = ".bin"
 
 def hand_in(model: ModelFolder, model_path: Path, reply: Payload, weight: Any, metrics: Mapping[str, Any]) -> None:
     weight, encoded = _checked_weight(weight), attachments.encode(metrics, "metrics")
-    folder = model.agent_folder / replies.FOLDER
-    path = folder / replies.name_of(model.round, model.sha256)
+    folder = (path := reply_path(model.agent_folder, model.round, model.sha256)).parent
     try:
         _refuse_second(path, model.round)
         if not folder.is_dir():

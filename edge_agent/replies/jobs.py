@@ -5,15 +5,17 @@ from typing import Protocol
 
 import msgspec
 
-from treecast_core.relay.wire.frames import Order
+from treecast_core.relay.wire.frames import Notice, Order
 
 MAX_MESSAGE_BYTES = 4 << 20
 BATCH_BYTES = 64 << 10
+REPLACED = "its reply has been deleted or replaced"
 
 
 class Job(msgspec.Struct, frozen=True):
     reply: bytes  # A path, as is the next.
     model: bytes
+    notice: Notice
     order: Order
     secret: bytes
 

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from edge_agent.replies import folder as replies
 from edge_agent.service.channel import Channel
-from edge_agent.storage.layout import names_in
+from edge_agent.storage.layout import REPLIES_FOLDER, names_in
 from treecast_core.errors import reason
 from treecast_core.protocol.messages import Addresses, Peer
 from treecast_core.protocol.names import ROOT
@@ -49,7 +49,7 @@ class Keeper:
         root: Callable[[], Addresses],
         on_summable: Callable[[], None],
     ) -> None:
-        self._folder, self._disk, self._channels = agent_folder / replies.FOLDER, disk, channels
+        self._folder, self._disk, self._channels = agent_folder / REPLIES_FOLDER, disk, channels
         self._links, self._root, self._on_summable = links, root, on_summable
         self._replies: dict[str, Reply] = {}  # By file name.
         self._dial_at, self._dial_pause = 0.0, MIN_DIAL_SECONDS

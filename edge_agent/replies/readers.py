@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from edge_agent.replies import folder
-from edge_agent.replies.jobs import Encoder, Job, Request
+from edge_agent.replies.jobs import REPLACED, Encoder, Job, Request
 from edge_agent.replies.keeper import Reply
 from treecast_core.errors import TreecastError
 from treecast_core.protocol.messages import Coding
@@ -27,6 +27,8 @@ def get_ready(call: frames.RollCall, reply: Reply, model: Path | None) -> frames
         return frames.Ready(call.attempt, secret, coding=_best_coding(reply, model) if call.may_code else None)
     if not (model and (note := folder.read_note(reply.path))):
         raise TreecastError("it no longer has the round's model")
+    if note.notice != reply.notice:
+        raise TreecastError(REPLACED)
     return frames.Ready(call.attempt, secret, note.survey, note.layout if call.with_layout else b"")
 
 

@@ -83,7 +83,7 @@ class Replier:
             reader: readers.SumReader | readers.CopyReader
             if call.is_sum and model:
                 reader = readers.SumReader(
-                    self._encoder, Job(os.fsencode(reply.path), os.fsencode(model), order, ready.secret)
+                    self._encoder, Job(os.fsencode(reply.path), os.fsencode(model), reply.notice, order, ready.secret)
                 )
             else:
                 reader = readers.CopyReader(reply, model, ready.coding, order.offset)

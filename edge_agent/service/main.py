@@ -12,6 +12,7 @@ from edge_agent.replies import folder as replies
 from edge_agent.replies.encoder_process import EncoderProcess
 from edge_agent.service import location
 from edge_agent.service.agent import Agent
+from edge_agent.storage.layout import REPLIES_FOLDER
 from edge_agent.storage.models import ID_FILE, Models
 from edge_agent.storage.state import StateFile
 from treecast_core.errors import UsageError
@@ -53,7 +54,7 @@ async def serve(folder: Path) -> None:
         encoder = EncoderProcess()
         agent = Agent(state_file, broker, transport, disk, locate, measure_speed(encoding=False), encoder)
         with suppress(OSError):  # Not every disk has pipes, and the agent also looks by itself.
-            bell = replies.open_bell(folder / replies.FOLDER)
+            bell = replies.open_bell(folder / REPLIES_FOLDER)
             asyncio.get_running_loop().add_reader(bell, _answer_bell, bell, agent)
         log.info("Device %s of fleet %s relays on port %d", chosen.id, chosen.fleet, transport.port)
         daemon.notify("READY=1")

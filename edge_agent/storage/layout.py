@@ -21,6 +21,7 @@ from treecast_core.protocol.names import DEFAULT_CHANNEL, METADATA_FILE, NAME_PA
 MODELS_FOLDER = "models"
 SEALS_FOLDER = "seals"
 CURRENT_FOLDER = "current"
+REPLIES_FOLDER = "replies"
 
 
 @dataclass(frozen=True)
@@ -68,6 +69,14 @@ def _seal_of_folder(path: Path) -> Seal | None:
     return Seal(path.name, size, modified, changed, count)
 
 
+def folder_name(round_number: int, sha256: bytes) -> str:
+    return f"{round_number}-{sha256.hex()}"
+
+
+def reply_path(agent_folder: Path, round_number: int, model: bytes) -> Path:
+    return agent_folder / REPLIES_FOLDER / folder_name(round_number, model)
+
+
 def channel_folder(parent: Path, channel: str) -> Path:
     return parent if channel == DEFAULT_CHANNEL else parent / channel
 
@@ -83,7 +92,7 @@ class ModelFolder:
 
     @property
     def path(self) -> Path:
-        return channel_folder(self.agent_folder / MODELS_FOLDER, self.channel) / f"{self.round}-{self.sha256.hex()}"
+        return channel_folder(self.agent_folder / MODELS_FOLDER, self.channel) / folder_name(self.round, self.sha256)
 
     @property
     def seal_path(self) -> Path:

@@ -14,7 +14,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from edge_agent.storage.layout import ModelFolder, model_folders, stored_channels
+from edge_agent.storage.layout import ModelFolder, model_folders, reply_path, stored_channels
 from treecast_core.errors import TreecastError, Untrusted, UsageError, reason
 from treecast_core.protocol.names import DEFAULT_CHANNEL, check_channel
 from treecast_core.system.files import AGENT, Payload, StrPath
@@ -43,22 +43,21 @@ class Model:
 
     def arrays(self) -> dict[str, Any]:
         """Its tensors as NumPy arrays, in their order. For a safetensors file, or a folder with some."""
-        return self._load("np")
-
-    def state_dict(self) -> dict[str, Any]:
-        """The same as PyTorch tensors."""
-        return self._load("pt")
-
-    def _load(self, framework: str) -> dict[str, Any]:
         from treecast_core.arrays import files  # Most readers never need NumPy.
         from treecast_core.relay.content.folders import manifest_of
 
         try:
-            return files.load(self.path, manifest_of(self.path), framework)
+            return files.load(self.path, manifest_of(self.path))
         except Untrusted as error:
             raise UsageError(f"Cannot read {self.path} as arrays: {error}. Publish arrays or safetensors.") from None
         except OSError as error:
             raise TreecastError(f"Cannot read {self.path}: {reason(error)}. Keep the Model while you use it.") from None
+
+    def state_dict(self) -> dict[str, Any]:
+        """The same as PyTorch tensors."""
+        from treecast_core.arrays import files
+
+        return files.as_tensors(self.arrays())
 
 
 class ModelTimeout(TreecastError, TimeoutError):
@@ -114,6 +113,14 @@ class Models:
                 )
             time.sleep(POLL_SECONDS)
         return model
+
+    def follow(self) -> Iterator[Model]:
+        """Yields each model that awaits this device's reply, for ever. Of several, only the newest."""
+        last_round = 0
+        while True:
+            last_round = (model := self.wait_for(after=last_round)).round
+            if not os.path.lexists(reply_path(self.folder, model.round, bytes.fromhex(model.sha256))):
+                yield model
 
     def reply(
         self, model: Model | int, update: Payload, weight: float = 1, metrics: Mapping[str, Any] | None = None

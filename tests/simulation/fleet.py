@@ -123,7 +123,7 @@ class SimulatedFleet:
         """The files and the missing."""
         sink = fetching.CopiesFolder(self.home / "collected", number)
         missing = await self.gather(number, sink, **options)
-        return sink.deliver(), missing | sink.damaged
+        return sink.deliver(), missing | sink.refused
 
     def latest(self, name, channel="default"):
         return Models(self.home / name, channel).latest()

@@ -386,3 +386,31 @@ def test_under_any_faults_the_result_is_exact_and_only_the_faulty_are_missing(se
     fleet = Stormy(tmp_path, random.Random(seed))
 
     simulate(in_round(fleet, fleet.run, train=False))
+
+
+def test_a_reply_that_is_swapped_for_another_does_not_count(tmp_path, simulate):
+    fleet = Training(tmp_path, 3)
+
+    async def steps():
+        for name, seconds in (("d0", 0), ("d1", 20)):
+            next(tmp_path.glob(f"{name}/replies/1-*")).unlink()
+            await asyncio.sleep(seconds)
+            fleet.reply(name, 1, fleet.model, weight=1e9)
+        assert sorted(await fleet.checked_average()) == ["d0", "d1"]
+
+    simulate(in_round(fleet, steps))
+
+
+def test_replies_that_have_been_deleted_are_not_waited_for(tmp_path, simulate):
+    fleet = Training(tmp_path, 2)
+
+    async def steps():
+        await fleet.checked_average()
+        await fleet.progress(await fleet.publish(b"next"), 60)
+        await asyncio.sleep(1)
+        began = now()
+        return await fleet.checked_average(), now() - began
+
+    missing, seconds = simulate(in_round(fleet, steps))
+
+    assert ["deleted" in why for why in missing.values()] == [True, True] and seconds < 1

@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import stat
 import subprocess
 import threading
@@ -209,9 +210,11 @@ def test_a_timeout_names_who_is_missing_and_the_round_goes_on(make_fleet):
     fleet.wait_holding(file)
 
 
-def test_the_demo_runs_two_rounds_and_cleans_up(tmp_path):
-    text = run("treecast", "demo", env=os.environ | {"TMPDIR": str(tmp_path)}).stdout
+def test_the_demo_trains_or_sends_a_file_and_cleans_up(tmp_path):
+    options = {"env": os.environ | {"TMPDIR": str(tmp_path)}}
 
-    assert text.count("reached 8 of 8 devices") == 2
-    assert "saved" in text.partition("Round 2")[2]
+    accuracies = list(map(int, re.findall(r"accuracy (?:of )?(\d+)%", run("treecast", "demo", **options).stdout)))
+
+    assert len(accuracies) == 5 and accuracies == sorted(accuracies) and accuracies[-1] > 80
+    assert "reached 8 of 8 devices" in run("treecast", "demo", __file__, **options).stdout
     assert not list(tmp_path.iterdir())

@@ -8,13 +8,13 @@ from types import SimpleNamespace
 
 import numpy
 import pytest
-from flwr.app import ArrayRecord, ConfigRecord, Message, RecordDict
+from flwr.app import Array, ArrayRecord, ConfigRecord, Message, RecordDict
 from flwr.supercore.task_identity import TaskIdentity
 
 from edge_agent import Models
 from tests.harness import until
-from treecast_flower import TreecastGrid, packing, treecast_mod
-from treecast_flower.mod import RECORD
+from treecast_flower import TreecastGrid, treecast_mod
+from treecast_flower.notes import RECORD
 
 
 class DirectGrid:
@@ -50,14 +50,19 @@ def setting(make_fleet, monkeypatch):
 
 
 def content(size=20_000):
-    arrays = {
+    odd = {"legacy": Array("", (), "numpy.ndarray", Array(numpy.ones(3)).data), "blob": Array("x", (1,), "own", b"ab")}
+    arrays = {"odd": ArrayRecord({"large": Array(numpy.zeros(size))} | odd)} | {
         name: ArrayRecord([numpy.random.default_rng(n).random(size), numpy.arange(11)]) for n, name in enumerate("ab")
     }
     return RecordDict({**arrays, "config": ConfigRecord({"rate": 0.1})})
 
 
 def as_bytes(records):
-    return list(records), b"".join(packing.parts(records.array_records))
+    return list(records), [
+        (key, each.dtype, each.shape, each.stype, each.data)
+        for record in records.array_records.values()
+        for key, each in record.items()
+    ]
 
 
 def test_a_missed_model_is_sent_again_through_flower_under_the_callers_id(setting, caplog):

@@ -118,6 +118,10 @@ def test_an_average_outlasts_a_reboot_a_frozen_relay_and_a_killed_broker_and_coo
     assert_mean(mean.arrays, model, updates, mean.weights)
 
 
+def failing_log(_progress):
+    raise BrokenPipeError
+
+
 def test_an_interrupted_collect_resumes(make_fleet):
     fleet = make_fleet(1, mbit=8)
     fleet.send(b"a task")
@@ -135,7 +139,34 @@ def test_an_interrupted_collect_resumes(make_fleet):
         ("1-d1.tar", file.read_bytes())
     ]
     assert "not a safetensors" in fleet.coordinator.delivery(1).average().missing["d1"]
+    with pytest.raises(BrokenPipeError):
+        fleet.coordinator.delivery(1).collect(fleet.home / "other", on_progress=failing_log)
     with pytest.raises(UsageError, match="as arrays"):
         fleet.latest("d1").arrays()
     with pytest.raises(TreecastError, match="bits must be"):
         fleet.coordinator.delivery(1).average(bits=4)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_in_16_bits_the_server_keeps_changes_that_are_too_small_for_them(dtype, make_fleet):
+    fleet, master = make_fleet(2), every_kind(0)
+    with pytest.raises(UsageError, match="'huge' has numbers that are too large"):
+        fleet.coordinator.publish({"huge": np.array([1e300])}, dtype=dtype)
+    del master["double"]
+    delivery = fleet.coordinator.publish(master, dtype=dtype)
+    for name, loss in (("d1", 1), ("d2", 4)):
+        model = next((models := Models(fleet.home / name)).follow())
+        arrived = model.arrays()
+        assert (arrived["weights"].dtype.name, arrived["steps"]) == (dtype, master["steps"])
+        nudged = arrived["weights"].astype("f4") + np.float32(1e-6)
+        models.reply(
+            model, arrived | {"weights": nudged, "variance": arrived["variance"] * 0}, 4 / loss, {"loss": loss}
+        )
+
+    mean = delivery.average(timeout=60)
+
+    assert mean.arrays["weights"] - master["weights"] == pytest.approx(1e-6, abs=2e-7)
+    assert mean.arrays["scale"].tobytes() == master["scale"].tobytes() and mean.arrays["variance"].min() >= 0
+    np.testing.assert_array_equal(mean.arrays["mask"], master["mask"])
+    assert mean.metric("loss") == pytest.approx(1.6)
+    assert list(delivery.average(devices=["d2"], timeout=60).weights) == ["d2"]

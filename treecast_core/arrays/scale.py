@@ -75,11 +75,11 @@ class GroupSurvey:
         spread, slack = self._spread * (1 + 1e-9), 2 * self.members  # Rounding may add a step at either end.
         asked = MAX_WIDTH if bits is None else max(bits, math.ceil(math.log2(LEAST_LEVELS * self.members)))
         widest = np.where(self._is_float, asked, MAX_WIDTH)
-        usual_weight = math.log2(self._weight / self.members)
+        usual_weight = math.floor(math.log2(self._weight / self.members))  # Coarse, since every member can tell it.
         enough = np.where(
             self._is_float,
             np.floor(self._magnitude + PER_DOUBLING * (FLOAT_STEP + usual_weight)),
-            PER_DOUBLING * math.floor(INTEGER_STEP + usual_weight),
+            PER_DOUBLING * (INTEGER_STEP + usual_weight),
         )
         with np.errstate(divide="ignore"):
             finest = np.ceil(PER_DOUBLING * (np.log2(spread) - np.log2(np.exp2(widest) - 1 - slack)))

@@ -164,7 +164,7 @@ def decode_layout(data: bytes, digest: bytes, size: int) -> Layout:
     try:
         raw = zlib.decompressobj().decompress(data, MAX_HEADER_BYTES)
         layout: Layout = msgspec.msgpack.decode(raw, type=Annotated[list[Tensor], Meta(max_length=MAX_TENSORS)])
-    except (zlib.error, msgspec.DecodeError, UnicodeDecodeError) as error:
+    except (zlib.error, msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise Untrusted(f"its list of tensors is malformed: {error}") from None
     names = {tensor.name for tensor in layout if tensor.dtype in STORED_AS} - {"__metadata__"}
     if len(names) < len(layout) or layout_digest(layout) != digest or sum(tensor.size for tensor in layout) > size:

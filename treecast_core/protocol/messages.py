@@ -49,6 +49,7 @@ Count = Annotated[int, Meta(ge=0, le=1 << 53)]
 Rate = Annotated[int, Meta(ge=0, le=MAX_RATE)]  # Bytes a second.
 Port = Annotated[int, Meta(ge=1, le=65535)]
 Width = Annotated[int, Meta(ge=0, le=8)]
+Shift = Annotated[int, Meta(ge=-MAX_FILE_BYTES, le=MAX_FILE_BYTES)]
 CodingId = Annotated[int, Meta(ge=0, le=255)]
 Address = tuple[Text, Port]
 Addresses = Annotated[tuple[Address, ...], Meta(max_length=MAX_ADDRESSES)]
@@ -114,7 +115,7 @@ class Coding(Message, frozen=True):
     width: Width
     base: Annotated[bytes, Meta(max_length=32)] = b""
     # From each file offset on, how far away the matching bytes of the base are.
-    shifts: Annotated[tuple[tuple[Count, int], ...], Meta(max_length=MAX_SHIFTS)] = ()
+    shifts: Annotated[tuple[tuple[Count, Shift], ...], Meta(max_length=MAX_SHIFTS)] = ()
     id: CodingId = BYTE_PLANES
 
     @property

@@ -2,7 +2,6 @@
 
 import time
 import warnings
-from hashlib import sha256
 
 import numpy as np
 from flwr.app import ArrayRecord, Message, MetricRecord, RecordDict
@@ -44,26 +43,19 @@ def train(message, context):
     )
 
 
-class RepeatableFedAvg(FedAvg):
-    """Floating-point sums depend on their order, which would otherwise be that of the replies."""
-
-    def aggregate_train(self, server_round, replies):
-        return super().aggregate_train(server_round, sorted(replies, key=lambda reply: reply.metadata.src_node_id))
-
-
 @server.main()
 def main(grid, context):
-    if context.run_config["treecast"]:  # treecast
-        grid = TreecastGrid(grid)  # treecast
     nodes, first = context.run_config["nodes"], network(context)
+    strategy = FedAvg(fraction_evaluate=0, min_train_nodes=nodes, min_available_nodes=nodes)
+    if context.run_config["treecast"]:  # treecast
+        grid = TreecastGrid(grid, strategy=strategy)  # treecast
     began = time.monotonic()
 
     def evaluate(number, arrays):
-        accuracy = network(context, arrays).score(IMAGES[TEST], LABELS[TEST])
-        digest = sha256(b"".join(array.data for array in arrays.values())).hexdigest()
-        print(f"round {number} at {time.monotonic() - began:.1f} s: accuracy {accuracy:.3f}, sha256 {digest}")
+        model = network(context, arrays)
+        accuracy, norm = model.score(IMAGES[TEST], LABELS[TEST]), np.linalg.norm(model.coefs_[1])
+        print(f"round {number} at {time.monotonic() - began:.1f} s: accuracy {accuracy:.3f}, norm {norm:.6f}")
 
-    strategy = RepeatableFedAvg(fraction_evaluate=0, min_train_nodes=nodes, min_available_nodes=nodes)
     strategy.start(
         grid, ArrayRecord(first.coefs_ + first.intercepts_), context.run_config["rounds"], evaluate_fn=evaluate
     )

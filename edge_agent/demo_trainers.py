@@ -1,0 +1,18 @@
+"""The trainers of `treecast demo`: one for each agent's folder on the command line, each with examples of its own."""
+
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+from edge_agent import Models
+from treecast_core.arrays import toy
+
+
+def train_for_ever(number: int, folder: str) -> None:
+    models, data = Models(folder), toy.examples(number, count := 100 + 20 * number)
+    for model in models.follow():
+        models.reply(model, toy.train(model.arrays(), data), weight=count)
+
+
+if __name__ == "__main__":
+    with ThreadPoolExecutor(len(folders := sys.argv[1:])) as pool:
+        list(pool.map(train_for_ever, range(len(folders)), folders))
