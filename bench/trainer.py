@@ -2,6 +2,7 @@
 
 import sys
 
+import ml_dtypes  # noqa: F401  A real trainer has loaded its libraries before the first round.
 from safetensors.numpy import load_file
 
 from edge_agent import Models

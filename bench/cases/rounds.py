@@ -36,19 +36,35 @@ def _rounds(fleet, model, dtype=None, bits=None):
     return times[0], statistics.median(times[1:]), max(times[1:])
 
 
-@case
-def whole_round():
+def _both_variants(net, fleet):
     base, updates = training.updates()
-    size, variables = base.stat().st_size, os.environ | {"OPENBLAS_NUM_THREADS": "1"}
-    with Net(uniform(32)) as net, running(net) as fleet:
-        trainers = [
-            net.spawn(host, sys.executable, "-m", "bench.trainer", fleet.home / name, base, *update, env=variables)
-            for (host, name), update in zip(fleet.ids.items(), updates, strict=True)
-        ]
-        time.sleep(5)
-        exact, fast = (_rounds(fleet, load_file(base), **options) for options in ({}, FAST))
+    variables = os.environ | {"OPENBLAS_NUM_THREADS": "1"}
+    trainers = [
+        net.spawn(host, sys.executable, "-m", "bench.trainer", fleet.home / name, base, *update, env=variables)
+        for (host, name), update in zip(fleet.ids.items(), updates, strict=False)
+    ]
+    time.sleep(1 + len(trainers) / 2)
+    try:
+        return [_rounds(fleet, load_file(base), **options) for options in ({}, FAST)]
+    finally:
         for trainer in trainers:
             stop(trainer)
+
+
+@case
+def small_whole_round():
+    with Net(uniform(8)) as net, running(net) as fleet:
+        exact, fast = _both_variants(net, fleet)
+        (gloo,) = rivals.gloo(net, training.updates()[0].stat().st_size // 4, [("all_reduce", "float32")])
+    beside = f"{fast[1]:.2f} s, worst {fast[2]:.2f}; float32 {exact[1]:.2f} s; Gloo {gloo:.2f} s"
+    yield Figure("the same with 8 devices", gloo / fast[1], "x Gloo on float32", beside=beside)
+
+
+@case
+def whole_round():
+    size = training.updates()[0].stat().st_size
+    with Net(uniform(32)) as net, running(net) as fleet:
+        exact, fast = _both_variants(net, fleet)
         part = fleet.random_file(size / STAR_SHARE)
         star = STAR_SHARE * (rivals.star(net, part) + rivals.star_up(net, dict.fromkeys(fleet.ids, part)))
         gloo, gloo_16 = rivals.gloo(net, size // 4, [("all_reduce", "float32"), ("all_reduce", "bfloat16")])

@@ -22,7 +22,7 @@ from treecast_core.errors import TreecastError, UsageError
 from treecast_core.relay.content.sources import hash_model
 from treecast_core.system.bundle import SETTINGS_FILE
 from treecast_core.system.cli import say
-from treecast_core.system.daemon import die_with_parent
+from treecast_core.system.libc import die_with_parent
 from treecast_core.system.settings import BrokerSettings
 from treecast_core.system.sockets import listen
 

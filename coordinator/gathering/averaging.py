@@ -25,6 +25,7 @@ from treecast_core.relay.wire import frames
 from treecast_core.system.daemon import in_thread
 
 USUAL_BITS = 25
+LEAST_CHUNK_BYTES = 16 << 10  # Smaller ones cost a relay more time than they save on the way.
 SPARE_BYTES = 64 << 20  # Replies must leave room for the registry and the next model.
 
 
@@ -96,7 +97,7 @@ class Averaging(ExitStack):
         await attempt.call_roll(frames.RollCall(0, self._config.round, is_sum=True), on_ready)
         rows = survey.scale(self._bits)
         size = sum(part.size for part in lanes.parts(total.by_name, rows))
-        chunk_size = chunks.choose_chunk_size(size)
+        chunk_size = max(LEAST_CHUNK_BYTES, chunks.choose_chunk_size(size))
         order = frames.Order(0, (), max(1, -(-size // chunk_size)), chunk_size, rows.tobytes(), self._bits is not None)
         unpadder, stream = pads.Unpadder(secrets, size, chunk_size), self._snapshots.temporary_file()
         self._sums[attempt] = _Sum(stream, rows, survey.is_negative)

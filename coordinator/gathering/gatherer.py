@@ -11,13 +11,17 @@ from coordinator.gathering.collecting import Collecting
 from coordinator.gathering.gathering import Gathering
 from coordinator.gathering.method import Method, Send
 from coordinator.gathering.reception import Reception
+from coordinator.planning.rates import guess_uplink
 from coordinator.rounds.places import CODER_MARGIN
 from coordinator.rounds.round import Round
 from coordinator.rounds.snapshots import Snapshots
 from treecast_core.errors import TreecastError
-from treecast_core.system.daemon import in_thread, return_free_memory
+from treecast_core.system.daemon import in_thread
+from treecast_core.system.libc import return_free_memory, reuse_freed_memory
 
 log = logging.getLogger(__name__)
+
+ENCODING_SHARE = 1 / 2  # A device reports how fast it decodes.
 
 
 class Gatherer:
@@ -30,6 +34,7 @@ class Gatherer:
         """Loads NumPy at the first reply, since many fleets never have one."""
         with self._reception.listening((has_reply := asyncio.Event()).set):
             await has_reply.wait()
+        reuse_freed_memory()
         await in_thread(importlib.import_module, "coordinator.gathering.averaging")
 
     def notes(self) -> list[str]:
@@ -67,4 +72,6 @@ class Gatherer:
     def _may_code(self, name: str) -> bool:
         """Not on a link that is faster than the coder."""
         facts = device.facts if (device := self._fleet.devices.get(name)) else None
-        return facts is not None and facts.coder_speed >= CODER_MARGIN * (facts.up.rate or 0)
+        return facts is not None and ENCODING_SHARE * facts.coder_speed >= CODER_MARGIN * (
+            facts.up.rate or guess_uplink(self._fleet.known_root_up)
+        )

@@ -11,7 +11,8 @@ from coordinator.admin import apparmor, mosquitto
 from coordinator.settings import SETTINGS_FILE
 from treecast_core.errors import TreecastError
 from treecast_core.system import sockets
-from treecast_core.system.daemon import die_with_parent, now
+from treecast_core.system.daemon import now
+from treecast_core.system.libc import die_with_parent
 
 log = logging.getLogger(__name__)
 

@@ -14,6 +14,7 @@ from edge_agent.replies.jobs import BATCH_BYTES, REPLACED, Batch, Job, Request
 from treecast_core.arrays import pads, replies, scale, tensors
 from treecast_core.errors import Untrusted, reason
 from treecast_core.relay.content import folders, sources
+from treecast_core.system.libc import reuse_freed_memory
 
 
 class Jobs:
@@ -50,6 +51,7 @@ def _batches(job: Job) -> Iterator[list[bytes]]:
 
 
 def main() -> None:
+    reuse_freed_memory()
     jobs, requests, answers = Jobs(), sys.stdin.buffer, sys.stdout.buffer
     while length := int.from_bytes(requests.read(4)):
         data = msgspec.msgpack.encode(jobs.answer(msgspec.msgpack.decode(requests.read(length), type=Request)))

@@ -15,7 +15,7 @@ from treecast_core.protocol.names import ROOT
 from treecast_core.relay.node import Relay
 from treecast_core.relay.wire import frames
 from treecast_core.relay.wire.link import Link
-from treecast_core.system.daemon import return_free_memory
+from treecast_core.system.libc import return_free_memory
 
 
 @dataclass

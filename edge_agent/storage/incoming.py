@@ -16,8 +16,8 @@ from treecast_core.protocol.messages import RoundConfig
 from treecast_core.protocol.names import MANIFEST_FILE, METADATA_FILE
 from treecast_core.relay.content import folders
 from treecast_core.relay.content.manifest import EntryKind
-from treecast_core.system.daemon import sync_disk_of
 from treecast_core.system.files import PRIVATE, allocate, remove, set_mode
+from treecast_core.system.libc import sync_disk_of
 
 INCOMING, INCOMING_ON_OWN_DISK = "incoming", f"{MODELS_FOLDER}/.incoming"
 PARTIAL_FOLDER = "model"  # Within its `.part`, beside its manifest.

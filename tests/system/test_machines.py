@@ -16,7 +16,7 @@ from coordinator.server import broker
 from coordinator.settings import CoordinatorSettings
 from tests.harness import run, until
 from treecast_core.errors import TreecastError
-from treecast_core.system import daemon
+from treecast_core.system import libc
 from treecast_core.system.files import write_atomically
 
 PROFILE = "profile mosquitto /usr/sbin/mosquitto {\n  include if exists <local/mosquitto>\n}\n"
@@ -107,7 +107,7 @@ def test_mosquitto_starts_without_the_kernels_socket_table_or_ctypes(make_fleet,
     monkeypatch.setitem(sys.modules, "ctypes", None)
 
     asyncio.run(start_and_stop())
-    daemon.return_free_memory()
+    libc.return_free_memory()
 
 
 def test_a_strict_umask_leaves_the_way_to_a_devices_folder_open(make_fleet):

@@ -89,14 +89,17 @@ def moved(base: Block, mean_change: Floats, dtype: str, *, keeps_odd: bool, may_
     """The block of the mean. The model's NaNs and infinities stay with `keeps_odd`, and where the change is NaN."""
     if dtype not in LARGEST:
         return _moved_integers(base.raw, mean_change)
-    old = base.values
+    old, largest = base.values, LARGEST[dtype]
     with np.errstate(all="ignore"):
-        is_odd = ~np.isfinite(old)
-        stays = np.where(is_odd, keeps_odd | np.isnan(mean_change), mean_change == 0)
-        new = np.clip(np.where(is_odd, 0, old) + mean_change, -LARGEST[dtype] * may_be_negative, LARGEST[dtype]) + 0.0
+        stays, new = mean_change == 0, old + mean_change
+        if (is_odd := ~np.isfinite(old)).any():
+            stays = np.where(is_odd, keeps_odd | np.isnan(mean_change), stays)
+            new = np.where(is_odd, mean_change, new)
         if not may_be_negative:  # A change too small to count must not leave a negative number of the model's.
             stays &= ~(old < 0)
-        return np.where(stays, base.raw if base.dtype == dtype else rounded_to(dtype, old), rounded_to(dtype, new))
+        raw = rounded_to(dtype, np.clip(new, -largest if may_be_negative else 0, largest, out=new))
+        np.copyto(raw, base.raw if base.dtype == dtype else rounded_to(dtype, old), where=stays)
+        return raw
 
 
 def _moved_integers(old: Raw, change: Floats) -> Raw:

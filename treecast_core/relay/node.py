@@ -22,7 +22,8 @@ from treecast_core.relay.sending.upload import FindOffer, Upload
 from treecast_core.relay.tempo import Tempo
 from treecast_core.relay.wire import frames
 from treecast_core.relay.wire.link import Link, Transport
-from treecast_core.system.daemon import now, return_free_memory, wait_for
+from treecast_core.system.daemon import now, wait_for
+from treecast_core.system.libc import return_free_memory
 from treecast_core.system.worker import WorkerThread
 
 TICK_BEATS = 0.8

@@ -1,7 +1,6 @@
 """Runs a service: logs, signals and systemd's notifications."""
 
 import asyncio
-import errno
 import logging
 import os
 import resource
@@ -9,13 +8,12 @@ import signal
 import socket
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
-from pathlib import Path
 from typing import Any, TypeVar, TypeVarTuple
+
+from treecast_core.system.libc import share_one_heap
 
 log = logging.getLogger(__name__)
 
-M_ARENA_MAX = -8
-PR_SET_PDEATHSIG = 1
 
 T = TypeVar("T")
 Arguments = TypeVarTuple("Arguments")
@@ -26,7 +24,7 @@ def run(service: Callable[[], Job]) -> None:
     """Runs until SIGTERM or SIGINT."""
     stamp = "" if "JOURNAL_STREAM" in os.environ else "%(asctime)s "
     logging.basicConfig(level=logging.INFO, format=f"{stamp}%(levelname)s %(message)s")
-    _c_function("mallopt")(M_ARENA_MAX, 1)  # Each thread would keep a heap of its own.
+    share_one_heap()
     most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     with suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
@@ -47,45 +45,6 @@ def run(service: Callable[[], Job]) -> None:
         while isinstance(first, ExceptionGroup):
             first = first.exceptions[0]
         raise first from first.__cause__
-
-
-def return_free_memory() -> None:
-    """glibc keeps what a round's buffers used, unless it is asked."""
-    _c_function("malloc_trim")(0)
-
-
-def sync_disk_of(path: Path) -> None:
-    """Flushes the whole file system. For a folder of many files, that is far quicker than flushing each."""
-    fd = os.open(path, os.O_RDONLY)
-    try:
-        if (result := _c_function("syncfs")(fd)) is None:
-            os.sync()
-        elif result:
-            raise OSError(errno.EIO, "the disk could not write what it was given", str(path))
-    finally:
-        os.close(fd)
-
-
-def die_with_parent(stop: signal.Signals) -> Callable[[], None]:
-    """A `preexec_fn` by which a child gets `stop` when the thread that started it ends, even by SIGKILL."""
-    prctl, parent = _c_function("prctl"), os.getpid()
-
-    def in_child() -> None:
-        prctl(PR_SET_PDEATHSIG, stop)
-        if os.getppid() != parent:  # It ended before the kernel was told.
-            os._exit(1)
-
-    return in_child
-
-
-def _c_function(name: str) -> Callable[..., object]:
-    """It does nothing where the C library lacks it, as musl may, or where Python was built without ctypes."""
-    try:
-        import ctypes
-
-        return ctypes.CDLL(None)[name]
-    except (ImportError, OSError, AttributeError):
-        return lambda *_: None
 
 
 def notify(state: str) -> None:

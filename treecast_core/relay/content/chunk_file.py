@@ -15,9 +15,10 @@ from treecast_core.relay.content import chunks, coding, folders
 from treecast_core.relay.content.manifest import Manifest
 from treecast_core.relay.content.readback import Readback
 from treecast_core.relay.content.sources import OnDisk, Source, Stream
-from treecast_core.system.daemon import sync_disk_of, wait_for
+from treecast_core.system.daemon import wait_for
 from treecast_core.system.disk import Disk
 from treecast_core.system.files import sync
+from treecast_core.system.libc import sync_disk_of
 
 WRITE_BATCH_BYTES = 512 << 10
 WRITE_DELAY_SECONDS = 0.25
