@@ -15,7 +15,7 @@ demo: .venv/installed
 	.venv/bin/treecast demo $(if $(FILE),"$(FILE)")
 
 test: .venv/installed-dev
-	$(call need,mosquitto curl libfaketime,$(call programs,mosquitto curl) && ls /usr/lib/*/faketime)
+	$(call need,mosquitto curl libfaketime tinyproxy-bin,$(call programs,mosquitto curl tinyproxy) && ls /usr/lib/*/faketime)
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy
@@ -28,7 +28,7 @@ test-slow: .venv/installed-bench test-pythons
 
 # conda-forge's Pythons lack some of what Debian's has. The first also brings conda-forge's Mosquitto.
 test-pythons: .venv-conda/installed .venv-newest/installed
-	$(call need,mosquitto curl libfaketime,$(call programs,mosquitto curl) && ls /usr/lib/*/faketime)
+	$(call need,mosquitto curl libfaketime tinyproxy-bin,$(call programs,mosquitto curl tinyproxy) && ls /usr/lib/*/faketime)
 	PATH="$(CURDIR)/.venv-conda/sbin:$$PATH" PYTHONHASHSEED=0 .venv-conda/bin/pytest -q -n 3 tests/system
 	PYTHONHASHSEED=0 .venv-newest/bin/pytest -q -n 3 tests/system
 

@@ -16,6 +16,7 @@ from bench.cases import (  # noqa: F401
     replies,
     resources,
     rounds,
+    routers,
     scale,
 )
 

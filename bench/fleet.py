@@ -104,11 +104,11 @@ class Fleet:
 
 
 @contextmanager
-def running(net: Net, enrol=lambda host: (), settings=lambda host: ""):
+def running(net: Net, enrol=lambda host: (), settings=lambda host: "", init=()):
     """`enrol` gives a host's options for `treecast enroll`, and `settings` more lines for its agent.yaml."""
     with tempfile.TemporaryDirectory(prefix="treecast-bench-") as home:
         fleet = Fleet(net, Path(home))
-        fleet.cli("init", "--host", net.ip(0))
+        fleet.cli("init", "--host", net.ip(0), *init)
         groups = {}
         for host, name in fleet.ids.items():
             groups.setdefault(tuple(enrol(host)), []).append(name)

@@ -23,6 +23,7 @@ class Link:
     nat: bool = False  # It drops connections that come from outside its site.
     site: int = 0  # 0 is the open network.
     delay_ms: int = 0  # In each direction.
+    router: str = ""  # Its own NAT router: a "home" one keeps ports, and a "strict" one takes random ones.
     loss: float = 0  # The share of the packets for it that never arrive.
 
 
@@ -110,7 +111,10 @@ class Net(ExitStack):
         with ExitStack() as undo:
             undo.push(self)
             routers = [f"router{site}" for site in self._sites] if self.routers else []
-            for name in map(self.namespace, ["hub", *routers, *self.hosts]):
+            for name in map(
+                self.namespace,
+                ["hub", *routers, *self.hosts, *(f"nat{host}" for host in self.hosts if self.links[host].router)],
+            ):
                 subprocess.run(["ip", "netns", "add", name], check=True)
                 self.callback(subprocess.run, ["ip", "netns", "del", name])
             for site in [0, *self._sites]:
@@ -142,7 +146,11 @@ class Net(ExitStack):
         self.run(f"router{site}", "nft", "-f", "-", input=rules)
 
     def _add_host(self, host):
-        link, port, inside = self.links[host], f"p{host}", self.namespace(host)
+        link, port, inside = (
+            self.links[host],
+            f"p{host}",
+            self.namespace(f"nat{host}" if self.links[host].router else host),
+        )
         lines = [f"link add {port} type veth peer name eth0 netns {inside}", f"link set {port} master br{link.site} up"]
         batch("ip", self._hub, [*lines, f"link add up{host} type ifb", f"link set up{host} up"])
         # Both directions queue in the hub: a drop in the sender's own queue would reset its connections.
@@ -161,12 +169,34 @@ class Net(ExitStack):
             drop = 'iifname "eth0" tcp flags & (syn|ack) == syn drop'
             rules = f"table inet f {{ chain i {{ type filter hook input priority 0; {allow}; {drop}; }}; }}"
             self.run(host, "nft", "-f", "-", input=rules)
+        if link.router:
+            self._add_home(host)
         if link.loss:
             drop = f'iifname "eth0" numgen random mod 100000 < {round(link.loss * 100000)} drop'
             rules = f"table inet loss {{ chain i {{ type filter hook input priority -1; {drop}; }}; }}"
             self.run(host, "nft", "-f", "-", input=rules)
         if link.delay_ms:
             self._delay(host)
+
+    def _add_home(self, host):
+        """What has the host's place on the switch is its router, and the host is 192.168.1.2 behind that."""
+        lines = [
+            f"link add lan type veth peer name eth0 netns {self.namespace(host)}",
+            "addr add 192.168.1.1/24 dev lan",
+        ]
+        batch("ip", self.namespace(f"nat{host}"), [*lines, "link set lan up"])
+        lines = ["link set lo up", "link set eth0 gso_max_size 7500 up", "addr add 192.168.1.2/24 dev eth0"]
+        batch("ip", self.namespace(host), [*lines, "route add default via 192.168.1.1 congctl cubic"])
+        self.run(f"nat{host}", "sysctl", "-qw", "net.ipv4.ip_forward=1")
+        ports = "fully-random" if self.links[host].router == "strict" else ""
+        chains = {"nat hook postrouting priority 100": f'oifname "eth0" masquerade {ports}'}
+        chains |= {
+            f"filter hook {hook} priority 0": 'iifname "eth0" ct state new drop' for hook in ("input", "forward")
+        }
+        rules = "".join(
+            f"chain c{number} {{ type {kind}; {rule}; }}; " for number, (kind, rule) in enumerate(chains.items())
+        )
+        self.run(f"nat{host}", "nft", "-f", "-", input=f"table ip home {{ {rules}}}")
 
     def _delay(self, host):
         """Not every kernel has netem, so the host's cable runs through wirefilter."""

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from coordinator import control, fetching, submission
+from coordinator import client, control, fetching, submission
 from treecast_core.errors import UsageError
 from treecast_core.protocol.names import DEFAULT_CHANNEL, check_channel
 from treecast_core.system.files import COORDINATOR, Payload, StrPath
@@ -219,10 +219,10 @@ class Delivery:
 
     def cancel(self) -> None:
         """Stops the round. Devices that already have the model keep it."""
-        control.call(self._folder, control.Cancel(self.round), control.Cancelled)
+        client.call(self._folder, control.Cancel(self.round), control.Cancelled)
 
     def _watch(self, until: int = 0, seconds: float = 0, *, names: bool = False) -> control.RoundProgress:
-        return control.call(self._folder, control.Watch(self.round, until, seconds, names), control.RoundProgress)
+        return client.call(self._folder, control.Watch(self.round, until, seconds, names), control.RoundProgress)
 
     def _result(self, needed: int) -> Result:
         last = self._watch(names=True)
@@ -289,15 +289,15 @@ class Coordinator:
         if not isinstance(round, int | None):
             raise UsageError(f"A round is a number, not {type(round).__name__}.")
         request = control.Recall(round, None if channel is None else check_channel(channel))
-        return Delivery(self.folder, control.call(self.folder, request, control.Started), time.monotonic())
+        return Delivery(self.folder, client.call(self.folder, request, control.Started), time.monotonic())
 
     def remove_channel(self, channel: str) -> None:
         """Ends its rounds, and deletes its models on every device, on absent ones when they return."""
-        control.call(self.folder, control.RemoveChannel(check_channel(channel)), int)
+        client.call(self.folder, control.RemoveChannel(check_channel(channel)), int)
 
     def online(self) -> list[str]:
         """The ids of the devices that are connected now."""
-        fleet = control.call(self.folder, control.Describe(), control.FleetView)
+        fleet = client.call(self.folder, control.Describe(), control.FleetView)
         return [device.id for device in fleet.devices if device.online]
 
 

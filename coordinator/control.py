@@ -1,20 +1,13 @@
-"""How commands and the Python API talk to `serve`: one request and one reply on a Unix socket in its folder."""
+"""What commands and the Python API ask of `serve`: one request and one reply on each connection."""
 
-import os
-import socket
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 import msgspec
 
-from treecast_core.errors import TreecastError, UsageError, reason
+from treecast_core.errors import TreecastError
 from treecast_core.protocol.names import DEFAULT_CHANNEL
 
-SOCKET_FILE = "control.sock"
 MAX_REQUEST_BYTES = 16 << 20
-REPLY_SECONDS = 30
 OTHER_RELEASE = (
     "`treecast serve` and this program are of different releases. Restart the one that ran before the upgrade."
 )
@@ -42,10 +35,7 @@ class Selection(msgspec.Struct, frozen=True):
 
 
 class Publish(_Request, tag="Start"):
-    """The open file travels beside it, so `serve` needs no right to read the user's folders.
-
-    For a folder, that is a pipe that brings its stream.
-    """
+    """The file, or a folder's stream, travels beside it. So `serve` needs no right to read the user's folders."""
 
     name: str
     selection: Selection = Selection()
@@ -101,7 +91,7 @@ class Recall(_Request):
 
 
 class Gather(_Request):
-    """For a round's replies. A socket travels beside it, for the `Tidings`; closing that calls it off."""
+    """For a round's replies. `Tidings` come before the reply, and hanging up calls it off."""
 
     round: int
     is_sum: bool
@@ -171,6 +161,14 @@ class Describe(_Request):
     channel: str | None = None  # Only this one.
 
 
+class Look(_Request):
+    """For an operator, who has no registry to read."""
+
+    at: Literal["round", "rounds", "errors"]
+    round: int | None = None
+    channel: str | None = None
+
+
 class Reload(_Request):
     """The folder has changed. The answer is whether the broker has taken that in too."""
 
@@ -213,6 +211,8 @@ class DeviceView(msgspec.Struct):
     version: str | None
     last_seen: float | None  # In seconds since 1970.
     channels: dict[str, Holding]
+    nat: str | None  # none, home, strict or proxy.
+    punches: bool
 
 
 class ChannelView(msgspec.Struct):
@@ -232,7 +232,7 @@ class FleetView(msgspec.Struct):
     channels: dict[str, ChannelView]
 
 
-Request = Publish | Watch | Recall | Gather | Cancel | RemoveChannel | Describe | Reload | Flush
+Request = Publish | Watch | Recall | Gather | Cancel | RemoveChannel | Describe | Look | Reload | Flush
 
 
 class Reply(msgspec.Struct):
@@ -243,59 +243,3 @@ class Reply(msgspec.Struct):
 
 class NotServing(TreecastError):
     pass
-
-
-@contextmanager
-def socket_path(folder: Path) -> Iterator[str]:
-    """A socket's path may be 107 bytes long at most, so we name the folder by an open handle."""
-    fd = os.open(folder, os.O_PATH)
-    try:
-        yield f"/proc/self/fd/{fd}/{SOCKET_FILE}"
-    finally:
-        os.close(fd)
-
-
-T = TypeVar("T")
-
-
-def call(
-    folder: Path, request: Request, answer: type[T], files: Sequence[int] = (), feed: Callable[[], None] | None = None
-) -> T:
-    """`feed` runs between the request and the reply."""
-    with socket.socket(socket.AF_UNIX) as sock:
-        with _explained(folder), socket_path(folder) as path:
-            sock.connect(path)
-            sock.settimeout(None if files else REPLY_SECONDS)  # Copying a file takes as long as it takes.
-            socket.send_fds(sock, [b"\0"], files)
-            sock.sendall(msgspec.msgpack.encode(request))
-            sock.shutdown(socket.SHUT_WR)
-        if feed:
-            feed()
-        with _explained(folder), sock.makefile("rb") as stream:
-            reply = msgspec.msgpack.decode(stream.read(), type=Reply)
-    if reply.error:
-        raise (UsageError if reply.is_usage_error else TreecastError)(reply.error)
-    try:
-        return msgspec.convert(reply.value, answer)
-    except msgspec.ValidationError:
-        raise TreecastError(OTHER_RELEASE) from None
-
-
-@contextmanager
-def _explained(folder: Path) -> Iterator[None]:
-    try:
-        yield
-    except PermissionError as error:
-        raise UsageError(f"Cannot use {folder}: {reason(error)}. Join the group that owns it, or use sudo.") from None
-    except msgspec.DecodeError:
-        raise NotServing(f"`treecast serve` in {folder} gave no answer. If it was upgraded, restart it.") from None
-    except OSError:
-        raise NotServing(f"`treecast serve` is not running in {folder}. Start it, or give its folder.") from None
-
-
-def notify(folder: Path, request: Reload | Flush) -> bool:
-    """A `serve` that is not running finds the change when it starts."""
-    try:
-        return call(folder, request, bool)
-    except NotServing:
-        return False

@@ -3,7 +3,6 @@
 import hashlib
 import os
 import shutil
-import socket
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -11,9 +10,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO, Protocol
 
-import msgspec
-
-from coordinator import control
+from coordinator import client, control
 from treecast_core.errors import TreecastError, UsageError, reason
 from treecast_core.system.files import StrPath, sync
 
@@ -57,7 +54,7 @@ def gather(
             sink.prepare(request)
         request.timeout = None if deadline is None else max(0, deadline - time.monotonic())
         try:
-            gathered = _ask(folder, request, take)
+            gathered = client.call(folder, request, control.Gathered, listen=take)
             if sink.refused == request.refused:
                 return gathered
         except control.NotServing:
@@ -72,18 +69,6 @@ def _storing() -> Iterator[None]:
         yield
     except OSError as error:
         raise TreecastError(f"Cannot store what arrives: {reason(error)}. Check that disk, then try again.") from None
-
-
-def _ask(folder: Path, request: control.Gather, take: Callable[[control.Tidings], None]) -> control.Gathered:
-    ours, theirs = socket.socketpair()
-    with ours, theirs, ours.makefile("rb") as stream:
-
-        def listen() -> None:
-            theirs.close()
-            while (length := int.from_bytes(stream.read(4))) and len(data := stream.read(length)) == length:
-                take(msgspec.msgpack.decode(data, type=control.Tidings))
-
-        return control.call(folder, request, control.Gathered, [theirs.fileno()], listen)
 
 
 class MeanFile:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from coordinator import control, settings
+from coordinator import client, control, settings
 from coordinator.fleet.fleet import Fleet, unknown_channel
 from coordinator.fleet.views import address_of, fleet_view
 from coordinator.planning.model import Tree
@@ -53,12 +53,20 @@ class ListedRound:
 @contextmanager
 def _open(folder: Path) -> Iterator[tuple[settings.CoordinatorSettings, Registry]]:
     chosen = settings.load(folder)  # First, since it explains a wrong folder best.
-    control.notify(folder, control.Flush())
+    client.notify(folder, control.Flush())
     with closing(Registry(folder)) as registry:
         yield chosen, registry
 
 
+def answer(folder: Path, look: control.Look) -> object:
+    if look.at == "rounds":
+        return rounds(folder, look.channel)
+    return (past_round if look.at == "round" else errors)(folder, look.round, look.channel)
+
+
 def past_round(folder: Path, number: int | None, channel: str | None = None) -> PastRound:
+    if client.is_remote(folder):
+        return client.call(folder, control.Look("round", number, channel), PastRound)
     """With no number, the latest."""
     with _open(folder) as (chosen, registry):
         if channel is not None:
@@ -69,7 +77,7 @@ def past_round(folder: Path, number: int | None, channel: str | None = None) -> 
         number = number or max(registry.round_numbers(), default=0)
         devices = Fleet(registry.devices(), registry.fleet_record(), 0).devices
         addresses = {name: address_of(device) for name, device in devices.items()}
-        addresses[ROOT] = show((chosen.host, chosen.relay_port))
+        addresses[ROOT] = show((chosen.host, chosen.device_port))
         return PastRound(*registry.round(number), registry.errors(number), addresses)
 
 
@@ -82,6 +90,8 @@ def _summaries(registry: Registry, channel: str | None) -> list[tuple[RoundConfi
 
 
 def rounds(folder: Path, channel: str | None) -> list[ListedRound]:
+    if client.is_remote(folder):
+        return client.call(folder, control.Look("rounds", channel=channel), list[ListedRound])
     with _open(folder) as (_, registry):
         standing = {each.round for each in registry.fleet_record().standing}
         return [
@@ -103,6 +113,8 @@ def rounds(folder: Path, channel: str | None) -> list[ListedRound]:
 
 
 def errors(folder: Path, number: int | None, channel: str | None = None) -> list[ErrorRecord]:
+    if client.is_remote(folder):
+        return client.call(folder, control.Look("errors", number, channel), list[ErrorRecord])
     with _open(folder) as (_, registry):
         if not (found := registry.errors(number)) and number:
             registry.round(number)  # Refuses a round that never was.

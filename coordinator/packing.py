@@ -7,8 +7,8 @@ import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import BinaryIO
 
+from coordinator.client.streams import Writer
 from treecast_core.errors import TreecastError, UsageError, reason
 from treecast_core.protocol.messages import MAX_FILE_BYTES, MAX_MANIFEST_BYTES
 from treecast_core.protocol.names import is_file_name
@@ -110,7 +110,7 @@ class Folder:
                 raise walk.refuse(b"", f"is over the limit of {MAX_FILE_BYTES >> 30} GiB. Split it")
         return listing
 
-    def write_stream(self, out: BinaryIO) -> None:
+    def write_stream(self, out: Writer) -> None:
         """The stream ends only if nothing has changed meanwhile, so that no mix of two versions is ever taken."""
         changed = TreecastError("The folder changed while it was read. Publish it again once it is whole.")
         for entry, _ in self._listing:

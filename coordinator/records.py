@@ -33,6 +33,14 @@ class ChannelFacts(msgspec.Struct, omit_defaults=True):
         return self.removed_at == self.target
 
 
+class Way(msgspec.Struct, omit_defaults=True):
+    """A device's listening port as the coordinator has seen it, in one version of IP."""
+
+    address: Address
+    keeps_ports: bool = False
+    punches: bool = False  # It has linked to another device behind a router.
+
+
 class Facts(msgspec.Struct, omit_defaults=True):
     """What the coordinator has learnt of a device."""
 
@@ -56,6 +64,9 @@ class Facts(msgspec.Struct, omit_defaults=True):
     version: str = ""
     protocol: int = 0  # 0 until it has said.
     codings: tuple[int, ...] = ()
+    ways: dict[int, Way] = {}  # By version of IP.
+    unpunchable: list[str] = []  # Devices that it could not link to.
+    is_proxied: bool = False
 
 
 class Outcome(msgspec.Struct, omit_defaults=True):

@@ -3,8 +3,8 @@
 from pathlib import Path
 from typing import Literal
 
+from coordinator.client import is_remote
 from treecast_core.errors import UsageError
-from treecast_core.protocol.messages import Port
 from treecast_core.protocol.names import JOIN_PORT, METRICS_PORT, RELAY_PORT, ROOT, check_name
 from treecast_core.system import settings
 from treecast_core.system.files import COORDINATOR
@@ -18,7 +18,8 @@ class CoordinatorSettings(Settings, frozen=True, kw_only=True):
     format: Literal["1"] = "1"
     fleet: str
     host: str
-    relay_port: Port = RELAY_PORT
+    port: PortOrOff = 0  # For everything. Devices that are enrolled from then on use only this one.
+    relay_port: PortOrOff = RELAY_PORT
     join_port: PortOrOff = JOIN_PORT
     metrics_host: str = "127.0.0.1"
     metrics_port: PortOrOff = METRICS_PORT
@@ -31,13 +32,28 @@ class CoordinatorSettings(Settings, frozen=True, kw_only=True):
         check_name(self.fleet, "fleet name")
         check_host(self.host, "host")
         check_host(self.metrics_host, "metrics_host")
-        ports = [self.relay_port, self.join_port, self.metrics_port, 0 if self.broker.hosts else self.broker.port]
+        if not (self.port or self.relay_port):
+            raise UsageError("port and relay_port are both 0. Give devices one of them.")
+        ports = [
+            self.port,
+            self.relay_port,
+            self.join_port,
+            self.metrics_port,
+            0 if self.broker.hosts else self.broker.port,
+        ]
         for port in ports:
             if port and ports.count(port) > 1:
                 raise UsageError(f"port {port} is given twice. Give each service a port of its own.")
 
+    @property
+    def device_port(self) -> int:
+        """Where devices and operators reach `serve`."""
+        return self.port or self.relay_port
+
 
 def load(folder: Path) -> CoordinatorSettings:
+    if is_remote(folder):
+        raise UsageError(f"{folder} is an operator's folder, which cannot do this. Run it on the server.")
     advice = "Give the coordinator's folder with --dir, or make one with `treecast init --host HOST`."
     return settings.load(folder / SETTINGS_FILE, CoordinatorSettings, advice)
 

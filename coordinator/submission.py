@@ -5,20 +5,19 @@ import shutil
 import stat
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
-from coordinator import control
+from coordinator import client, control
 from treecast_core.errors import TreecastError, UsageError, reason
 from treecast_core.protocol import attachments
 from treecast_core.protocol.names import MANIFEST_FILE, METADATA_FILE, check_channel, check_name, is_file_name
 from treecast_core.system.files import Bytes, Payload, StrPath
 
 UNNAMED, UNNAMED_ARRAYS = "model.bin", "model.safetensors"
-PIPE_BUFFER_BYTES = 64 << 10
 
 Names = Iterable[str] | None
 
@@ -89,7 +88,7 @@ def submit(folder: Path, model: Payload, request: control.Publish) -> control.St
     if not isinstance(model, Bytes) and os.path.isdir(model):
         return _submit_folder(folder, Path(model), request)
     with _opened(model) as fd:
-        return control.call(folder, request, control.Started, [fd])
+        return client.call(folder, request, control.Started, fd)
 
 
 def _submit_arrays(folder: Path, arrays: Mapping[str, Any], request: control.Publish) -> control.Started:
@@ -106,22 +105,13 @@ def _submit_arrays(folder: Path, arrays: Mapping[str, Any], request: control.Pub
 
 
 def _submit_folder(folder: Path, model: Path, request: control.Publish) -> control.Started:
-    """Through a pipe, so that a large folder needs no second copy in /tmp."""
     from coordinator.packing import Folder  # Only now, so that other commands start fast.
 
     source = Folder(model, keys=folder / "keys")
     if source.is_empty:
         raise UsageError(f"The folder {model} is empty. Check that the model was saved there.")
     request.manifest = source.manifest
-    reading, writing = os.pipe()
-    with open(reading, "rb") as theirs, open(writing, "wb", PIPE_BUFFER_BYTES) as ours:
-
-        def feed() -> None:
-            theirs.close()
-            with suppress(BrokenPipeError), ours:  # Then `serve` has refused it, and its reply says why.
-                source.write_stream(ours)
-
-        return control.call(folder, request, control.Started, [reading], feed)
+    return client.call(folder, request, control.Started, source.write_stream)
 
 
 @contextmanager

@@ -38,7 +38,8 @@ def run(folder: Path) -> None:
 @with_folder
 @click.argument("token")
 @click.option("--id", "device", help="This device's id. Default: the host name and a digest of the hardware's id.")
-def join(folder: Path, token: str, device: str | None) -> None:
+@click.option("--proxy", metavar="URL", default="", help="An HTTP proxy, kept in agent.yaml. Default: $HTTPS_PROXY.")
+def join(folder: Path, token: str, device: str | None, proxy: str) -> None:
     """Enrol this device with a TOKEN from `treecast token`."""
     import asyncio
 
@@ -46,7 +47,7 @@ def join(folder: Path, token: str, device: str | None) -> None:
     from treecast_core.protocol.joining import Token
 
     device = joining.default_id() if device is None else device
-    asyncio.run(joining.join(folder, Token.parse(token), device))
+    asyncio.run(joining.join(folder, Token.parse(token), device, proxy))
     click.echo(device)
     say(f"Joined. Next:\n  {command_line('treecast-agent', 'run', '--dir', folder)}")
     say(f"or, to run it as a service:\n  {command_line('sudo', 'treecast-agent', 'install', '--dir', folder)}")

@@ -10,8 +10,10 @@ from contextlib import suppress
 from hashlib import sha256
 from pathlib import Path
 
+import yaml
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
+from msgspec.structs import replace
 
 from treecast_core.errors import TreecastError, UsageError, printable, reason
 from treecast_core.protocol.joining import MAX_JOIN_BYTES, JoinReply, JoinRequest, Token
@@ -20,12 +22,13 @@ from treecast_core.protocol.names import check_device_id
 from treecast_core.system import keys
 from treecast_core.system.bundle import SETTINGS_FILE, device_credentials, write_bundle, write_key
 from treecast_core.system.daemon import now
-from treecast_core.system.sockets import answer_within, connect_for_control, read_message, show, write_message
-from treecast_core.system.tls import fingerprint
+from treecast_core.system.proxy import Egress
+from treecast_core.system.sockets import answer_within, read_message, show, write_message
+from treecast_core.system.tls import JOIN_PROTOCOL, fingerprint
 
 log = logging.getLogger(__name__)
 
-JOIN_SECONDS = 20
+JOIN_SECONDS, CONNECT_SECONDS = 40, 10
 MAX_RETRY_SECONDS = 60
 REMINDER_SECONDS = 3600
 
@@ -54,7 +57,8 @@ def _read(path: str) -> str:
     return ""
 
 
-async def join(folder: Path, token: Token, device: str) -> None:
+async def join(folder: Path, token: Token, device: str, proxy: str = "") -> None:
+    egress = Egress(proxy, "--proxy")
     if (folder / SETTINGS_FILE).exists():
         raise UsageError(f"{folder} already belongs to an enrolled device. Use another --dir, or remove it first.")
     key_file = device_credentials(folder).key
@@ -68,7 +72,7 @@ async def join(folder: Path, token: Token, device: str) -> None:
     )
     try:
         async with answer_within(JOIN_SECONDS):
-            reply = await _exchange(token, request)
+            reply = await _exchange(token, request, egress)
     except (OSError, EOFError) as error:
         raise NotNow(
             f"Cannot reach the coordinator at {show((token.host, token.port))}: {reason(error)}. "
@@ -76,14 +80,17 @@ async def join(folder: Path, token: Token, device: str) -> None:
         ) from None
     if not reply.bundle:
         raise (NotNow if reply.try_again else TreecastError)(printable(reply.refusal))
-    write_bundle(folder, reply.bundle)
+    # A service has another environment than this command.
+    kept = yaml.safe_dump({"proxy": egress.used.url}) if egress.used else ""
+    write_bundle(folder, replace(reply.bundle, settings=reply.bundle.settings + kept))
 
 
-async def _exchange(token: Token, request: JoinRequest) -> JoinReply:
+async def _exchange(token: Token, request: JoinRequest, egress: Egress) -> JoinReply:
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     context.check_hostname, context.verify_mode = False, ssl.CERT_NONE  # The token pins the very certificate.
     context.minimum_version = ssl.TLSVersion.TLSv1_3
-    sock = await connect_for_control((token.host, token.port), JOIN_SECONDS)
+    context.set_alpn_protocols([JOIN_PROTOCOL])
+    sock = await egress.connect((token.host, token.port), CONNECT_SECONDS)
     reader, writer = await asyncio.open_connection(sock=sock, ssl=context, server_hostname=token.host)
     try:
         if fingerprint(writer.get_extra_info("ssl_object").getpeercert(binary_form=True)) != token.certificate:

@@ -12,6 +12,7 @@ from treecast_core.protocol.messages import Address, Port
 from treecast_core.protocol.names import RELAY_PORT, check_device_id, check_name
 from treecast_core.system import settings
 from treecast_core.system.bundle import SETTINGS_FILE
+from treecast_core.system.proxy import Proxy
 from treecast_core.system.settings import BrokerSettings, Mbit, Settings, check_host
 
 MAX_KEPT_MODELS = 100
@@ -29,6 +30,7 @@ class AgentSettings(Settings, frozen=True, kw_only=True):
     broker: BrokerSettings = BrokerSettings()
     relay_port: Port | None = None
     announce: str = ""
+    proxy: str = ""
     upload_limit_mbit: Mbit | None = None
     download_limit_mbit: Mbit | None = None
     keep_models: Annotated[int, Meta(ge=1, le=MAX_KEPT_MODELS)] = 2
@@ -41,6 +43,8 @@ class AgentSettings(Settings, frozen=True, kw_only=True):
         check_name(self.fleet, "fleet name")
         check_host(self.coordinator, "coordinator")
         self.announced(RELAY_PORT)
+        if self.proxy:
+            Proxy.parse(self.proxy, "proxy")
         self.command("on_model")
         self.command("accept_model")
 

@@ -71,6 +71,11 @@ class Authority:
         write_atomically(self._files.folder / REVOCATION_FILE, signed.public_bytes(Encoding.PEM))
 
 
+def self_signed(owner: str, key: keys.Key) -> bytes:
+    draft = _draft(_name(owner), _name(owner), key.public_key(), key, is_authority=False)
+    return draft.sign(key, hashes.SHA256()).public_bytes(Encoding.DER)
+
+
 def pem(der: bytes) -> bytes:
     return x509.load_der_x509_certificate(der).public_bytes(Encoding.PEM)
 

@@ -81,6 +81,7 @@ class Admin:
         chosen, ca_file = self._settings, self._settings.broker.ca_file
         broker = msgspec.structs.replace(
             chosen.broker,
+            port=chosen.broker.port if chosen.broker.hosts else chosen.port or chosen.broker.port,
             ca_file=BROKER_AUTHORITY_FILE if ca_file else "",
             username=chosen.device_username.replace("{id}", device),  # Never the coordinator's own.
             password=chosen.device_password,
@@ -91,7 +92,7 @@ class Admin:
             "fleet": chosen.fleet,
             "signing_key": signing_key.hex(),
             "coordinator": chosen.host,
-            "coordinator_port": chosen.relay_port,
+            "coordinator_port": chosen.device_port,
             "broker": {key: value for key, value in msgspec.structs.asdict(broker).items() if value},
         }
         broker_authority = (self._folder / ca_file).read_bytes() if ca_file else b""
@@ -104,6 +105,9 @@ class Admin:
             for device in devices:
                 edit(enrolment := self._known(device))
                 self._registry.set_enrolment(device, enrolment)
+
+    def is_enrolled(self, device: str) -> bool:
+        return self._registry.enrolment(device) is not None
 
     def _known(self, device: str) -> Enrolment:
         if not (enrolment := self._registry.enrolment(check_device_id(device))):
@@ -134,14 +138,14 @@ class Admin:
             Signer.load(self._folder).rotated().save(self._folder)
 
     def new_token(self, seconds: float, description: Enrolment) -> tuple[str, Token]:
-        if not self._settings.join_port:
+        if not (port := self._settings.port or self._settings.join_port):
             raise UsageError(f"Joining is off. Set join_port in {self._folder / settings.SETTINGS_FILE}.")
         secret = os.urandom(16)
         self._registry.add_token(
             TokenRecord(token_id(secret), sha256(secret).digest(), time.time() + seconds, description)
         )
         pin = settings.credentials(self._folder).fingerprint()
-        return token_id(secret), Token(self._settings.host, self._settings.join_port, pin, secret)
+        return token_id(secret), Token(self._settings.host, port, pin, secret)
 
     def tokens(self) -> list[TokenRecord]:
         return [token for token in self._registry.tokens() if token.expires > time.time()]

@@ -55,7 +55,8 @@ def _acl_option() -> str:
 def write_files(folder: Path, settings: CoordinatorSettings, final_folder: Path | None = None) -> None:
     values = {
         "folder": final_folder or folder,
-        "port": settings.broker.port,
+        # With one port only, `serve` passes the devices on.
+        "port": settings.broker.port if settings.relay_port else f"{settings.broker.port} 127.0.0.1",
         "fleet": settings.fleet,
         "acl_option": _acl_option(),
     }

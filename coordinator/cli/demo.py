@@ -77,7 +77,7 @@ def _start_fleet(stack: ExitStack, home: Path, mbit: int, *, with_trainers: bool
                 words,
                 stdout=log,
                 stderr=log,
-                env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},
+                env=os.environ | {"OPENBLAS_NUM_THREADS": "1", "no_proxy": "*"},
                 preexec_fn=die_with_parent(signal.SIGTERM),
             )
         processes[log_file] = stack.enter_context(process)

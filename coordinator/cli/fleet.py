@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from coordinator import control
+from coordinator import client, control
 from coordinator.cli.options import split_names, with_folder
 from treecast_core.errors import UsageError
 from treecast_core.protocol.names import check_name
@@ -43,7 +43,7 @@ def _open_admin(folder: Path) -> "Admin":
 def _changing(folder: Path) -> Iterator["Admin"]:
     with closing(_open_admin(folder)) as admin:
         yield admin
-    control.notify(folder, control.Reload())
+    client.notify(folder, control.Reload())
 
 
 @commands.command()
@@ -92,11 +92,18 @@ def set_(
 @with_folder
 @with_ids
 def revoke(folder: Path, devices: tuple[str, ...]) -> None:
-    """Shut devices out, at once and for good."""
+    """Shut devices or operators out, at once and for good."""
+    from coordinator.admin import operators
+
     with closing(_open_admin(folder)) as admin:
-        admin.revoke(devices)
+        people = sorted(operators.certificates(folder).keys() & set(devices))
+        enrolled = [name for name in devices if name not in people or admin.is_enrolled(name)]
+        admin.revoke(enrolled)
+        operators.revoke(folder, people)
         tokens = admin.tokens()
     say("Revoked.")
+    if not enrolled:
+        return
     _evict(folder)
     if tokens:
         say("A join token is still in force. If the device knows it, withdraw it: see `treecast token --list`.")
@@ -113,10 +120,32 @@ def forget(folder: Path, devices: tuple[str, ...]) -> None:
     _evict(folder)
 
 
+@commands.command()
+@with_folder
+@click.argument("name", required=False)
+@click.option("--out", type=click.Path(path_type=Path), metavar="FOLDER", help="Where to write the operator's folder.")
+def operator(folder: Path, name: str | None, out: Path | None) -> None:
+    """Write a folder with which another machine can publish, average, collect and look. With no NAME, list them."""
+    from coordinator.admin import operators
+
+    with closing(_open_admin(folder)) as admin:
+        if name is None and out is None:
+            click.echo("\n".join(operators.certificates(folder)) or "No operators.")
+            return
+        if name is None or out is None:
+            raise UsageError("Give both a NAME and --out FOLDER.")
+        if admin.is_enrolled(name):
+            raise UsageError(f"{name!r} is a device's id, and `treecast revoke` takes both. Choose another name.")
+    operators.add(folder, name, out)
+    click.echo(out)
+    say("It lets its holder send any model to the fleet, so keep it private. Copy it to that machine. Next, there:")
+    say(f"  {command_line('treecast', 'status', '--dir', out)}")
+
+
 def _evict(folder: Path) -> None:
     from coordinator.admin.authority import REVOCATION_FILE
 
-    if not control.notify(folder, control.Reload()):
+    if not client.notify(folder, control.Reload()):
         say(f"If a broker is running, restart it with {folder / 'keys' / REVOCATION_FILE}, or remove the device there.")
 
 

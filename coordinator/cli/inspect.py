@@ -7,7 +7,7 @@ from pathlib import Path
 
 import click
 
-from coordinator import control
+from coordinator import client, control
 from coordinator.cli import text
 from coordinator.cli.options import as_json, print_json, with_channel, with_folder, with_round
 from treecast_core.errors import UsageError, printable
@@ -27,8 +27,10 @@ def status(folder: Path, channel: str | None, everyone: bool, watch: bool, wants
     with suppress(KeyboardInterrupt):
         while True:
             try:
-                view = control.call(folder, control.Describe(channel), control.FleetView)
+                view = client.call(folder, control.Describe(channel), control.FleetView)
             except control.NotServing:
+                if client.is_remote(folder):
+                    raise
                 from coordinator import history
 
                 view = history.last_known_fleet(folder, channel)

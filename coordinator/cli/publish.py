@@ -6,7 +6,7 @@ from pathlib import Path
 
 import click
 
-from coordinator import api, control, submission
+from coordinator import api, client, control, submission
 from coordinator.cli import text
 from coordinator.cli.options import (
     as_json,
@@ -123,7 +123,7 @@ def publish(
 @with_channel
 def cancel(folder: Path, number: int | None, channel: str | None) -> None:
     """Stop a round. Devices that have its model keep it; the rest keep their previous one."""
-    done = control.call(folder, control.Cancel(number, channel), control.Cancelled)
+    done = client.call(folder, control.Cancel(number, channel), control.Cancelled)
     click.echo(f"Round {done.round} is cancelled.")
     say(
         f"Each device stays on the model that it has in the channel {done.channel}"
@@ -137,5 +137,5 @@ def cancel(folder: Path, number: int | None, channel: str | None) -> None:
 @click.argument("channel")
 def remove_channel(folder: Path, channel: str) -> None:
     """End CHANNEL, and delete its models on every device."""
-    count = control.call(folder, control.RemoveChannel(check_channel(channel)), int)
+    count = client.call(folder, control.RemoveChannel(check_channel(channel)), int)
     click.echo(f"The channel {channel} is removed. {count} devices delete its models, absent ones when they return.")

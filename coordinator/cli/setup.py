@@ -5,8 +5,9 @@ from contextlib import closing
 from pathlib import Path
 
 import click
+from click.core import ParameterSource
 
-from coordinator import control
+from coordinator import client, control
 from coordinator.cli.options import with_folder
 from treecast_core.protocol.names import BROKER_PORT, JOIN_PORT, METRICS_PORT, RELAY_PORT
 from treecast_core.system.cli import command_line, say
@@ -29,17 +30,22 @@ def demo(file: Path | None) -> None:
 @with_folder
 @click.option("--host", required=True, help="A name or IP address at which devices can reach this machine.")
 @click.option("--fleet", help="The fleet's name in MQTT topics. Default: a random one.")
+@click.option("--port", type=PORT, help="One port for everything, such as 443, in place of the next three.")
 @click.option("--broker-port", type=PORT, default=BROKER_PORT, show_default=True)
 @click.option("--relay-port", type=PORT, default=RELAY_PORT, show_default=True)
 @click.option("--join-port", type=PORT_OR_OFF, default=JOIN_PORT, show_default=True, help="0 turns joining off.")
 @click.option("--metrics-port", type=PORT_OR_OFF, default=METRICS_PORT, show_default=True, help="0 turns metrics off.")
-def init(folder: Path, host: str, fleet: str | None, broker_port: int, **ports: int) -> None:
+def init(folder: Path, host: str, fleet: str | None, port: int | None, broker_port: int, **ports: int) -> None:
     """Write a new fleet's keys and settings."""
     import msgspec
 
     from coordinator.admin import setup
     from coordinator.settings import CoordinatorSettings
 
+    if port:
+        source = click.get_current_context().get_parameter_source
+        ports |= {name: 0 for name in ("relay_port", "join_port") if source(name) is ParameterSource.DEFAULT}
+        ports["port"] = port
     fields = {"fleet": fleet or f"fleet-{secrets.token_hex(3)}", "host": host, "broker": {"port": broker_port}, **ports}
     setup.init(folder, msgspec.convert(fields, CoordinatorSettings))
     say(f"Made a new fleet in {folder}. Next:")
@@ -94,7 +100,7 @@ def rotate_key(folder: Path) -> None:
 
     with closing(Admin(folder)) as admin:
         admin.rotate_key()
-    control.notify(folder, control.Reload())
+    client.notify(folder, control.Reload())
     say("The fleet has a new signing key. Older backups cannot sign any more. Next:")
     say(f"  {command_line('treecast', 'backup', '--dir', folder, 'treecast-backup.tar.gz')}")
 
@@ -106,6 +112,6 @@ def backup(folder: Path, archive: Path) -> None:
     """Save keys, settings and the registry in ARCHIVE, a new .tar.gz."""
     from coordinator.admin import setup
 
-    control.notify(folder, control.Flush())
+    client.notify(folder, control.Flush())
     setup.back_up(folder, archive)
     say(f"Saved {archive}. It holds the fleet's keys: keep it private. To restore, unpack it in an empty folder.")

@@ -13,6 +13,7 @@ FEW = 20
 MAX_LISTED_DEVICES = 40
 MAX_DRAWN_DEVICES = 200
 CHANNELS_IN_A_CELL = 3
+REACH: dict[str | None, str] = {"none": "direct", "home": "home NAT", "strict": "strict NAT", "proxy": "proxy"}
 
 
 def size(count: float) -> str:
@@ -151,7 +152,7 @@ def _row(device: DeviceView, names_channels: bool) -> list[object]:
         _cell(held) or device.round,
         _missed(device) or None,
         device.site,
-        {True: "direct", False: "NAT", None: None}[device.reachable],
+        REACH.get(device.nat, "NAT" if device.reachable is False else None),
         "metered" if device.metered else device.up_mbit and f"{device.up_mbit:g} Mbit/s",
         device.down_mbit and f"{device.down_mbit:g} Mbit/s",
         ",".join(device.labels) or None,

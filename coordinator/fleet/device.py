@@ -5,25 +5,28 @@ from collections import deque
 from dataclasses import dataclass, field
 
 from coordinator.control import Selection
+from coordinator.fleet import reach
 from coordinator.fleet.channels import DeviceChannels
-from coordinator.records import Enrolment, Facts
+from coordinator.planning.model import same_site
+from coordinator.records import Enrolment, Facts, Way
 from treecast_core.errors import printable
 from treecast_core.protocol.messages import (
     PROTOCOL,
     Address,
-    Addresses,
     Kind,
+    Peer,
     Status,
     Traffic,
 )
 from treecast_core.protocol.versions import ANOTHER_FORMAT, upgrade_advice
+from treecast_core.system.sockets import ip_version
 from treecast_core.system.tls import fingerprint
 
 ENOUGH_ACCUSERS = 2
 CLONE_SECONDS = 600
 UNREACHABLE_SECONDS = 3600
 UNRESPONSIVE_SECONDS = 4
-WAN_ADDRESSES = 3
+MAX_UNPUNCHABLE = 8
 
 
 @dataclass(frozen=True, slots=True)
@@ -107,14 +110,17 @@ class Device:
             or (accusation.kind is Kind.PARENT_UNREACHABLE and now - accusation.at < UNREACHABLE_SECONDS)
         }
 
-    def addresses_from(self, site: str) -> Addresses:
-        """How a device of that site can dial it."""
-        facts = self.facts
-        if site and site == self.site:
-            return facts.addresses
-        if not (facts.reachable and facts.reached_at):
-            return ()
-        return tuple(dict.fromkeys([facts.reached_at, *facts.addresses]))[:WAN_ADDRESSES]
+    def as_peer_of(self, dialler: "Device | None") -> Peer:
+        """None stands for the root."""
+        if dialler and same_site(self, dialler):
+            return Peer(self.id, self.facts.addresses)
+        return reach.as_peer(self.id, self.facts, dialler.facts if dialler else None)
+
+    def as_child_of(self, parent: "Device | None") -> Peer:
+        """The parent dials a child that is open. To punch, both dial. Otherwise only the child does."""
+        peer = reach.as_peer(self.id, self.facts, parent.facts if parent else None)
+        is_needless = peer.punch and parent is not None and not parent.as_peer_of(self).punch
+        return Peer(self.id) if is_needless else peer
 
     # Presence
 
@@ -125,7 +131,7 @@ class Device:
         def what_plans_use() -> object:
             failed = list(filter(self.channels.has_failed, facts.channels))
             limits = facts.upload_limit, facts.download_limit
-            return self._is_there(now), failed, facts.addresses, limits, facts.lan, facts.codings
+            return self._is_there(now), failed, facts.addresses, limits, facts.lan, facts.codings, facts.is_proxied
 
         before = what_plans_use()
         if status.instance != facts.instance:
@@ -145,6 +151,7 @@ class Device:
         self.channels.hear(status)
         facts.addresses = status.addresses
         facts.lan = status.lan
+        facts.is_proxied = status.is_proxied
         facts.upload_limit = status.upload_limit
         facts.download_limit = status.download_limit
         facts.coder_speed = status.coder_speed
@@ -187,8 +194,39 @@ class Device:
         """Returns whether its public address has changed."""
         facts, before = self.facts, self.facts.public_host
         facts.round_trip = min(round_trip, 2 * facts.round_trip or math.inf)
-        facts.public_host = came_from or before
+        if came_from and not (ip_version(came_from) == 6 and 4 in facts.ways):  # Only IPv4 shows who shares a router.
+            facts.public_host = came_from
         return facts.public_host != before
+
+    def note_greeting(self, seen: Address, own_port: int, versions: tuple[int, ...]) -> bool:
+        """Returns whether it comes from elsewhere than before."""
+        facts, version = self.facts, ip_version(seen[0])
+        before, way = facts.ways.get(version), Way(seen, keeps_ports=seen[1] == own_port)
+        if before and (before.address[0], before.keeps_ports) == (seen[0], way.keeps_ports):
+            way.punches = before.punches
+        else:
+            facts.unpunchable = []
+        if before and not (way.keeps_ports or before.keeps_ports) and before.address[0] == seen[0]:
+            way = before  # Its port is another each time, and of no use.
+        ways = {each: known for each, known in facts.ways.items() if each in versions} | {version: way}
+        has_changed, facts.ways = ways != facts.ways, ways
+        return has_changed
+
+    def note_punched(self, other: str, version: int) -> bool:
+        """Returns whether that is news."""
+        facts, way = self.facts, self.facts.ways.get(version)
+        is_news = other in facts.unpunchable or (way is not None and way.keeps_ports and not way.punches)
+        facts.unpunchable = [name for name in facts.unpunchable if name != other]
+        if way and way.keeps_ports:
+            way.punches = True
+        return is_news
+
+    def note_punch_failed(self, other: str) -> None:
+        """With many such failures, its own router is the likely cause."""
+        facts = self.facts
+        facts.unpunchable = [*(name for name in facts.unpunchable if name != other), other][-MAX_UNPUNCHABLE:]
+        for way in facts.ways.values() if len(facts.unpunchable) == MAX_UNPUNCHABLE else ():
+            way.punches = False
 
     def note_traffic(self, traffic: Traffic, fleet_rate: float) -> bool:
         """Returns whether its downlink has turned out to be slow."""

@@ -30,6 +30,10 @@ class Fleet:
     def enrolled(self) -> list[Device]:
         return [device for device in self.devices.values() if not device.enrolment.revoked]
 
+    def holder_of(self, name: str, certificate: bytes) -> Device | None:
+        device = self.devices.get(name)
+        return device if device and device.certificate == certificate else None
+
     def targets(self) -> set[int]:
         """With the standing rounds, which may become one at any time."""
         rounds = {each.round for each in self.record.standing}

@@ -5,10 +5,20 @@ from collections.abc import Container, Iterable, Mapping
 from coordinator.control import ChannelView, DeviceView, FleetView, Holding
 from coordinator.fleet.device import Device
 from coordinator.fleet.fleet import Fleet, unknown_channel
+from coordinator.fleet.reach import kind_of_nat
 from treecast_core.errors import printable
 from treecast_core.protocol.names import DEFAULT_CHANNEL
 from treecast_core.system.settings import PAYLOAD_SHARE
 from treecast_core.system.sockets import show
+
+WAYS = {
+    "none": "can dial this device",
+    "punches": "cannot dial this device, which is behind a home NAT and links to others through it",
+    "home": "cannot dial this device, which is behind a home NAT or a firewall and has not linked through it",
+    "strict": "cannot dial this device, which is behind a strict NAT and will dial out instead",
+    "proxy": "cannot dial this device, which is behind a proxy and shares chunks only on its LAN",
+    None: "cannot dial this device so far",
+}
 
 
 def mbit(rate: float | None) -> float | None:
@@ -35,13 +45,17 @@ def _in(channel: str) -> str:
     return "" if channel == DEFAULT_CHANNEL else f" (in {channel})"
 
 
+def _punches(device: Device) -> bool:
+    return not device.facts.reachable and any(way.punches for way in device.facts.ways.values())
+
+
 def diagnose(device: Device | None, now: float) -> tuple[bool, str]:
     """For `treecast-agent check`: whether all is well, and how the coordinator sees the device."""
     if not device:
         return False, "it does not know this device. Enrol it again"
     if problem := problem_of(device, device.channels.names, now):
         return False, f"it sees this device as: {problem}"
-    way = "can dial this device" if device.facts.reachable else "cannot dial this device, which will dial out instead"
+    way = WAYS["punches" if _punches(device) else kind_of_nat(device.facts)]
     targets = ", ".join(f"round {device.channels.target(channel)}{_in(channel)}" for channel in device.channels.names)
     target = f"the device's target is {targets}" if targets else "it has no target yet"
     return True, f"it {way}; {target}"
@@ -68,7 +82,11 @@ def fleet_view(
     notes = [*notes, *(f"Round {number} is stuck: {why}." for number, why in stuck.items())]
     online = [view for view in devices if view.online]
     sites = [view.site for view in online if view.site]
-    if len(online) > 1 and all(view.reachable is False for view in online) and len(set(sites)) == len(sites):
+    if (
+        len(online) > 1
+        and all(view.reachable is False and not view.punches for view in online)
+        and len(set(sites)) == len(sites)
+    ):
         notes = [
             *notes,
             "No two devices can reach each other (NAT or a firewall), so the coordinator feeds each itself.",
@@ -113,4 +131,6 @@ def _device_view(
         facts.version or None,
         facts.last_seen or None,
         channels,
+        kind_of_nat(facts),
+        _punches(device),
     )

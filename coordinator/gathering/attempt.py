@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator, Callable, Mapping
 
 from msgspec.structs import replace
 
+from coordinator.fleet.device import Device
 from coordinator.planning.model import children_of
 from coordinator.replies.grouping import Group
 from coordinator.replies.roster import Setback
@@ -21,8 +22,6 @@ from treecast_core.system.daemon import now, wait_for
 TICK_SECONDS = 0.1
 BATCH_BYTES = 256 << 10
 
-AddressesOf = Callable[[str, str], tuple[tuple[str, int], ...]]  # How the second device can dial the first.
-
 
 class Attempt:
     def __init__(
@@ -30,13 +29,13 @@ class Attempt:
         group: Group,
         links: Mapping[str, Link],
         patience: float,
-        addresses: AddressesOf,
+        devices: Mapping[str, Device],
         window_bytes: Callable[[], float],
     ) -> None:
         """A member has `patience` seconds to answer."""
         self.id, self.group = secrets.randbits(53), group
         self.began, self.share_done = now(), 0.0
-        self._links, self._patience, self._addresses, self._window_bytes = links, patience, addresses, window_bytes
+        self._links, self._patience, self._devices, self._window_bytes = links, patience, devices, window_bytes
         self._inlet: Inlet | None = None
         self._watch = Watch(0, now())
         self._unready: set[str] = set()
@@ -96,10 +95,10 @@ class Attempt:
                 await self._wait()
 
     def _route(self, name: str, parent: str, children: list[str]) -> Route:
-        """As on the way down, the parent dials if it can."""
-        must_dial = parent != ROOT and not self._addresses(name, parent)
-        above = Peer(parent, self._addresses(parent, name) if must_dial else ())
-        return Route((above,), tuple(Peer(child, self._addresses(child, name)) for child in children), 0)
+        device, above = self._devices[name], self._devices.get(parent)
+        dial = device.as_child_of(above)
+        peer = above.as_peer_of(device) if above and (dial.punch or not dial.addresses) else Peer(parent)
+        return Route((peer,), tuple(self._devices[child].as_child_of(device) for child in children), 0)
 
     async def _wait(self) -> None:
         if not self._setback:

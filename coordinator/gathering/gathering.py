@@ -6,6 +6,7 @@ from collections import deque
 from dataclasses import dataclass, field
 
 from coordinator.control import Gather, Gathered, GatherProgress
+from coordinator.fleet.device import Device
 from coordinator.fleet.fleet import Fleet
 from coordinator.fleet.network import network_of
 from coordinator.gathering.attempt import Attempt
@@ -20,7 +21,6 @@ from coordinator.replies.roster import Roster, Setback
 from coordinator.replies.timing import YOUNG_SHARE, Census, Timing
 from coordinator.replies.watch import answer_seconds
 from coordinator.rounds.round import Round
-from treecast_core.protocol.messages import Addresses
 from treecast_core.relay.content.chunks import choose_chunk_size
 from treecast_core.relay.wire.frames import Notice
 from treecast_core.system.daemon import now, wait_for
@@ -68,6 +68,7 @@ class Gathering:
         for name, why in request.refused.items():
             self._roster.leave_out(name, why)
         self._counted: dict[str, Notice] = {}
+        self._devices: dict[str, Device] = {}  # Those that have replied. They may be forgotten while they send.
         self._queued: deque[tuple[Group, Notices]] = deque()
         self._running: list[_Running] = []
         self._waiting_since: float | None = None
@@ -114,7 +115,7 @@ class Gathering:
                 elif notice and name not in under_way and self._is_away(name):
                     self._note(stock, name, Prospect.ABSENT, "it has replied, but is offline or does not answer")
                 elif notice:
-                    notices[name] = notice
+                    notices[name], self._devices[name] = notice, self._fleet.devices[name]
                 else:
                     self._note(stock, name, *prospects.prospect(self.round, self._fleet.devices[name], now()))
         if self._method.review(notices):
@@ -209,14 +210,10 @@ class Gathering:
             map(self._roster.has_had_setback, running.notices)
         ):
             return False
-        first = next(iter(running.notices))
+        first, others = self._devices[next(iter(running.notices))], map(self._devices.__getitem__, waiting)
         return len(running.notices) > 1 or any(
-            self._addresses(first, name) or self._addresses(name, first) for name in waiting
+            first.as_peer_of(each).addresses or each.as_peer_of(first).addresses for each in others
         )
-
-    def _addresses(self, name: str, dialler: str) -> Addresses:
-        device, other = self._fleet.devices.get(name), self._fleet.devices.get(dialler)
-        return device.addresses_from(other.site) if device and other else ()
 
     def _start_queued(self) -> None:
         while self._queued and len(self._running) < MAX_RUNNING:
@@ -234,7 +231,7 @@ class Gathering:
         links = {name: self._reception.link(name) for name in notices}
         patience = max(answer_seconds(link.round_trip, self._roster.losses(name)) for name, link in links.items())
         patience += len(self._under_way()) / ANSWERS_PER_SECOND if len(links) > 1 else 0
-        attempt = Attempt(group, links, patience, self._addresses, self._window_bytes)
+        attempt = Attempt(group, links, patience, self._devices, self._window_bytes)
         self._running.append(_Running(attempt, notices, task := asyncio.create_task(self._carry(attempt, notices))))
         task.add_done_callback(lambda _: self._woken.set())
 

@@ -33,10 +33,8 @@ class Reception:
         self._listeners: list[Callable[[], None]] = []
 
     def notice(self, name: str, number: int) -> frames.Notice | None:
-        caller, device = self._callers.get(name), self._fleet.devices.get(name)
-        return (
-            caller.notices.get(number) if caller and device and device.certificate == caller.link.certificate else None
-        )
+        caller = self._callers.get(name)
+        return caller.notices.get(number) if caller and self._fleet.holder_of(name, caller.link.certificate) else None
 
     def link(self, name: str) -> Link:
         """Of a device that has a notice. It may be closed."""
@@ -86,7 +84,7 @@ class Reception:
                     attempt.on_frame(link, frame)
 
     def _on_notice(self, link: Link, notice: frames.Notice) -> None:
-        if not (device := self._fleet.devices.get(link.peer)) or device.certificate != link.certificate:
+        if not (device := self._fleet.holder_of(link.peer, link.certificate)):
             return
         attachments.decode(notice.metrics)
         if (live := self._rounds.load(notice.round)).config.sha256 != notice.model:

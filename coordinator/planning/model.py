@@ -25,6 +25,7 @@ class Node(msgspec.Struct, frozen=True, gc=False):
     site: str = ""
     holds: bool = False
     base: bytes = b""
+    root_only: bool = False  # Outside its site, only the root can feed it.
 
 
 @dataclass(frozen=True)
@@ -63,7 +64,8 @@ class Plan(msgspec.Struct, frozen=True):
 
 def can_link(parent: Node, child: Node) -> bool:
     """Either end may dial."""
-    return parent.reachable or child.reachable or same_site(parent, child)
+    is_apart = parent.id != ROOT and (parent.root_only or child.root_only)
+    return ((parent.reachable or child.reachable) and not is_apart) or same_site(parent, child)
 
 
 class Located(Protocol):

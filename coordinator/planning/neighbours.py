@@ -36,7 +36,7 @@ class Neighbours:
     def of(self, node: Node) -> list[str]:
         """Those that it dials. Nobody can draw a device behind NAT, so a fast one draws more."""
         names = []
-        if node.id in self._outer:
+        if node.id in self._outer and not node.root_only:
             share = 0 if node.reachable else node.up / self._wan.mean_weight
             names = self._wan.draw(node.id, min(MAX_DRAWS, round(DRAWS * (1 + share))))
             if node.id in self._near_root and self._wan.size:

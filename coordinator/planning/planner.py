@@ -41,17 +41,20 @@ def _striped(network: Network, job: Job, current: Plan | None) -> Plan:
             sites.setdefault(node.site, []).append(node)
     gateways = {site: _gateway(members, old) for site, members in sites.items()}
     outer = [node for node in network.nodes if not node.site] + list(gateways.values())
+    outer, apart, root_up = _set_apart(outer, network.root_up)
 
     def shape_for(supply: Supply) -> Shape:
         return Shape(len(old), current.unit) if current else supply.best(job, network.round_trip)
 
-    shape = shape_for(supply := Supply(network.root_up, outer))
+    shape = shape_for(supply := Supply(root_up, outer))
     pace = SLOW_DOWNLINK * shape.stripes * shape.unit
     if any(node.down < pace and node.up for node in outer):  # As a leaf, a slow device delays only itself.
         outer = [replace(node, up=0) if node.down < pace and not node.holds else node for node in outer]
-        shape = shape_for(supply := Supply(network.root_up, outer))
-    root = Node(ROOT, network.root_up, holds=True)
+        shape = shape_for(supply := Supply(root_up, outer))
+    root = Node(ROOT, root_up, holds=True)
     trees = grow(root, outer, shape, network.broken, old, HEADROOM if supply.suffices(shape, HEADROOM) else 1)
+    for tree in trees:
+        tree.update(dict.fromkeys(apart, ROOT))
 
     outer_load = Counter(parent for tree in trees for parent in tree.values()) if sites else Counter()
     for site, members in sites.items():
@@ -66,6 +69,15 @@ def _striped(network: Network, job: Job, current: Plan | None) -> Plan:
         ):
             tree.update(part)
     return Plan(trees, shape.unit)
+
+
+def _set_apart(nodes: list[Node], root_up: float) -> tuple[list[Node], list[str], float]:
+    """Those for the trees, those that only the root can feed, and what is then left of its uplink."""
+    if len(others := [node for node in nodes if not node.root_only]) in (0, len(nodes)):
+        return nodes, [], root_up
+    copies = sum(node.root_only and not node.holds for node in nodes)
+    rate = min(root_up / (copies + 1), (root_up + sum(node.up for node in others)) / (copies + len(others)))
+    return others, [node.id for node in nodes if node.root_only], root_up - copies * rate
 
 
 def _gateway(members: list[Node], old: list[Tree]) -> Node:

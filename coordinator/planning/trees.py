@@ -3,12 +3,14 @@
 import heapq
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Mapping, Set
+from itertools import islice
 
 from coordinator.planning.model import Node, Tree, can_link
 from coordinator.planning.shape import Shape, device_slots, root_slots
 from treecast_core.protocol.names import ROOT
 
 TOLERATED_OVERLOAD = 3  # Moving a child has a price, and what a relay sheds is pulled from others.
+LOOK_AHEAD = 8
 
 
 def grow(
@@ -146,13 +148,33 @@ class _Builder:
                     break
             else:
                 queue = queues[0]
-                vacancy = (0, source.id if (source.id, queue[0].id) not in self._broken else ROOT)
+                vacancy = self._make_way(queue) if self._broken else None
+                vacancy = vacancy or (0, source.id if (source.id, queue[0].id) not in self._broken else ROOT)
             child, (depth, parent) = queue.popleft(), vacancy
             surplus -= child.reachable and (parent == ROOT or self.everyone[parent].reachable)
             self._tree[child.id] = parent
             if child.id in self._free or child.id in self._kept:
                 self._connect(child.id, depth + 1)
         return self._tree
+
+    def _make_way(self, queue: deque[Node]) -> tuple[int, str] | None:
+        """A vacancy for the queue's head, whose edges to those that are open have failed. The root is the last resort.
+
+        The next in line goes first. At the end of the line, a leaf gives up its slot and takes the open one.
+        """
+        for position, other in enumerate(islice(queue, 1, LOOK_AHEAD), 1):
+            if vacancy := self._take_vacancy(other, any_parent=True):
+                del queue[position]
+                queue.appendleft(other)
+                return vacancy
+        parents = {parent for _, parent in islice(reversed(self._tree.items()), LOOK_AHEAD)}  # Children come later.
+        for leaf, parent in islice(reversed(self._tree.items()), LOOK_AHEAD):
+            is_movable = leaf not in parents and leaf not in self._free and self.allows(parent, queue[0].id)
+            if is_movable and (vacancy := self._take_vacancy(self.everyone[leaf], any_parent=True)):
+                del self._tree[leaf]
+                self._tree[leaf] = vacancy[1]
+                return vacancy[0], parent
+        return None
 
     def _subtree(self, top: str, depth: int) -> Iterator[tuple[str, int]]:
         queue = deque([(top, depth)])

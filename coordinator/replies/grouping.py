@@ -42,12 +42,13 @@ def usual_uplink(network: Network) -> float:
 def form_groups(network: Network, job: Job, largest: Mapping[str, int]) -> list[Group]:
     """`largest` names the devices, each with the size of the largest group that it may be in."""
     usual, kinds = usual_uplink(network), dict[tuple[int, bool], list[Node]]()
-    for node in network.nodes:
+    nodes = [node for node in network.nodes if node.site or not node.root_only]
+    for node in nodes:
         kinds.setdefault((largest[node.id], 0 < node.up < SLOW_SHARE * usual), []).append(_reversed(node, usual))
-    groups = [alone(name) for name in largest.keys() - {node.id for node in network.nodes}]
-    for (most, _), nodes in kinds.items():
-        for part in _deal(nodes, most):
-            broken = {edge for parent, child in network.broken for edge in ((parent, child), (child, parent))}
+    groups = [alone(name) for name in largest.keys() - {node.id for node in nodes}]
+    broken = {edge for parent, child in network.broken for edge in ((parent, child), (child, parent))}
+    for (most, _), alike in kinds.items():
+        for part in _deal(alike, most):
             groups += _split(planner.plan(Network(usual, part, broken, network.round_trip), job).trees)
     return groups
 

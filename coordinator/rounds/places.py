@@ -76,13 +76,13 @@ class Placer:
 
     def _peers(self, names: list[str], seen_from: Node) -> tuple[Peer, ...]:
         members = self._round.members
-        return tuple(Peer(name, () if name == ROOT else members[name].addresses_from(seen_from.site)) for name in names)
+        return tuple(Peer(name) if name == ROOT else members[name].as_peer_of(members[seen_from.id]) for name in names)
 
     def children(self, parent: str, stripe: int) -> list[Peer]:
         """Those that `parent` feeds, with addresses for the ones that it should dial."""
         members = self._round.members
         return [
-            Peer(child, members[child].addresses_from(""))
+            members[child].as_child_of(members.get(parent))
             for child in self._children[stripe].get(parent, ())
             if not self._nodes[child].holds
         ]
@@ -121,7 +121,7 @@ class Placer:
 def _may_feed(grandparent: Node, child: Node) -> bool:
     if same_site(grandparent, child):
         return grandparent.lan_up > 0
-    return grandparent.up > 0 and grandparent.reachable
+    return grandparent.up > 0 and grandparent.reachable and not child.root_only
 
 
 def must_send(old: Place | None, new: Place, *, holds: bool) -> bool:

@@ -13,7 +13,7 @@ from treecast_core.errors import TreecastError, Untrusted
 from treecast_core.protocol.joining import MAX_JOIN_BYTES, Bundle, JoinReply, JoinRequest
 from treecast_core.protocol.messages import decode, encode
 from treecast_core.system.daemon import now
-from treecast_core.system.sockets import accept, parse_ip, read_message, write_message
+from treecast_core.system.sockets import Incoming, parse_ip, read_message, write_message
 
 log = logging.getLogger(__name__)
 
@@ -42,7 +42,7 @@ class Allowance:
 
 async def serve(
     folder: Path,
-    listener: socket.socket,
+    incoming: Incoming,
     on_joined: Callable[[str], Awaitable[None]],
     on_id_taken: Callable[[str], None],
 ) -> None:
@@ -89,10 +89,8 @@ async def serve(
 
     async def answer_forever() -> None:
         while True:
-            async with one_accepts:
-                sock = await accept(listener)
-            await answer(sock)
+            await answer(await incoming())
 
-    tls, one_accepts = credentials(folder).join_context(), asyncio.Lock()
-    with listener:  # Strangers can reach this port, so they get only so many of our open files.
-        await asyncio.gather(*(answer_forever() for _ in range(PARALLEL_JOINS)))
+    tls = credentials(folder).join_context()
+    # Strangers can reach this port, so they get only so many of our open files.
+    await asyncio.gather(*(answer_forever() for _ in range(PARALLEL_JOINS)))

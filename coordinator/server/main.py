@@ -2,24 +2,28 @@
 
 import asyncio
 import logging
-from contextlib import closing
+from contextlib import ExitStack, closing
 from pathlib import Path
 
-from coordinator import control, settings
+from coordinator import control, history, settings
 from coordinator.admin import mosquitto
+from coordinator.gathering.method import Send
 from coordinator.registry import Registry
 from coordinator.server import control as control_server
 from coordinator.server import join, metrics
 from coordinator.server.broker import Mosquitto
+from coordinator.server.front import ANY_OTHER, Front, forward
+from coordinator.server.gateway import Gateway
 from coordinator.service.service import Service, Storage
-from treecast_core.errors import TreecastError
 from treecast_core.protocol.mqtt import MqttBroker
 from treecast_core.relay.content.coding import measure_speed
+from treecast_core.relay.wire.opening import Opener
 from treecast_core.relay.wire.tcp import TlsTransport
 from treecast_core.system import daemon, sockets
 from treecast_core.system.cli import command_line
 from treecast_core.system.disk import Disk
 from treecast_core.system.files import COORDINATOR, sole_owner
+from treecast_core.system.tls import BROKER_PROTOCOL, JOIN_PROTOCOL, OPERATOR_PROTOCOL
 
 log = logging.getLogger(__name__)
 
@@ -33,9 +37,10 @@ async def serve(folder: Path, *, run_broker: bool) -> None:
     with (
         sole_owner(folder, COORDINATOR),
         closing(Registry(folder)) as registry,
-        closing(Registry(folder)) as history,
+        closing(Registry(folder)) as reader,
         Disk() as registry_disk,
         Disk() as model_disk,
+        ExitStack() as stack,
     ):
         if not chosen.broker.hosts:
             mosquitto.write_files(folder, chosen)
@@ -47,26 +52,30 @@ async def serve(folder: Path, *, run_broker: bool) -> None:
             credentials.broker_context(chosen.broker),
         )
         is_local = sockets.is_loopback(chosen.host)
+        front = Front()
         transport = TlsTransport(
-            credentials, sockets.listen(chosen.relay_port, f"relay_port in {where}"), MAX_HANDSHAKES, lambda: is_local
+            Opener(credentials), chosen.device_port, front.line_for(ANY_OTHER), MAX_HANDSHAKES, lambda: is_local
         )
-        join_listener = sockets.listen(chosen.join_port, f"join_port in {where}") if chosen.join_port else None
+        listeners = [
+            (stack.enter_context(sockets.listen(port, f"{key} in {where}")), only)
+            for key, only in (("port", None), ("relay_port", None), ("join_port", JOIN_PROTOCOL))
+            if (port := getattr(chosen, key))
+        ]
         if own_broker:
             await own_broker.start()
-        storage = Storage(folder, registry, registry_disk, history, model_disk)
+        storage = Storage(folder, registry, registry_disk, reader, model_disk)
         service = Service(chosen, storage, broker, transport, measure_speed(encoding=True))
         evicted = service.revocation_count
 
-        async def handle(request: control.Request, files: list[int]) -> object:
+        async def handle(request: control.Request, body: int | None, send: Send) -> object:
             nonlocal evicted
             match request:
-                case control.Publish() | control.Gather() if not files:
-                    raise TreecastError("The coordinator is out of open files. Raise its limit, then try again.")
-                case control.Publish():
-                    return await service.publish(request, files[0])
+                case control.Publish() if body is not None:
+                    return await service.publish(request, body)
                 case control.Gather():
-                    async with control_server.sending_on(files[0]) as send:
-                        return await service.gather(request, send)
+                    return await service.gather(request, send)
+                case control.Look():
+                    return await asyncio.to_thread(history.answer, folder, request)
                 case control.Recall():
                     return service.recall(request.round, request.channel)
                 case control.Watch():
@@ -103,7 +112,12 @@ async def serve(folder: Path, *, run_broker: bool) -> None:
             tasks.create_task(service.run())
             if own_broker:
                 tasks.create_task(own_broker.supervise())
-            if join_listener:
-                membership = service.membership
-                tasks.create_task(join.serve(folder, join_listener, membership.on_joined, membership.on_id_taken))
+            if chosen.port or chosen.join_port:
+                membership, joining = service.membership, front.line_for(JOIN_PROTOCOL)
+                tasks.create_task(join.serve(folder, joining, membership.on_joined, membership.on_id_taken))
+            if chosen.port and not chosen.broker.hosts:
+                tasks.create_task(forward(front.line_for(BROKER_PROTOCOL), chosen.broker.port))
+            tasks.create_task(Gateway(folder, handle).serve(front.line_for(OPERATOR_PROTOCOL)))
+            for listener, only in listeners:
+                tasks.create_task(front.serve(listener, only))
             await control_server.serve(folder, handle, on_ready)

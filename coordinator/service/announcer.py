@@ -7,10 +7,10 @@ from coordinator.fleet.fleet import Fleet
 from coordinator.rounds.rounds import Rounds
 from coordinator.service.keyring import Keyring
 from coordinator.settings import CoordinatorSettings
-from treecast_core.protocol.messages import PROTOCOL, Assignments, Bulletin, encode, fitting
+from treecast_core.protocol.messages import PROTOCOL, Assignments, Bulletin, Introduction, Peer, encode, fitting
 from treecast_core.protocol.mqtt import Broker
 from treecast_core.protocol.names import Topics
-from treecast_core.protocol.trust import key_digest
+from treecast_core.protocol.trust import Label, key_digest
 from treecast_core.system.daemon import now
 
 
@@ -50,6 +50,10 @@ class Announcer:
         if due := [each for each in sent if not device.channels.has_confirmed(each.place)] or sent[:1]:
             payload = encode(Assignments(tuple(fitting(each.assignment for each in due))))
             self._broker.publish(self._topics.config(device.id), payload, retain=True)
+
+    def introduce(self, peer: Peer, to: Device) -> None:
+        signed = self._keyring.signer.sign(Label.INTRODUCTION, encode(Introduction(to.certificate, peer)))
+        self._broker.publish(self._topics.config(to.id), encode(Assignments((), signed)), retain=False)
 
     def resend_overdue(self) -> None:
         """Repeats the config of each device from which a status is overdue: one of the two may have been dropped."""

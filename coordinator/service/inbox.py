@@ -8,6 +8,7 @@ from coordinator.fleet.device import Accusation, Device
 from coordinator.fleet.fleet import Fleet
 from coordinator.fleet.views import problem_of
 from coordinator.rounds.rounds import Rounds
+from coordinator.service.matchmaker import Matchmaker
 from coordinator.service.presence import Presence
 from coordinator.service.reachability import Reachability
 from coordinator.service.recovery import Recovery
@@ -27,10 +28,11 @@ class Inbox:
         presence: Presence,
         recovery: Recovery,
         reachability: Reachability,
+        matchmaker: Matchmaker,
         record_error: Callable[[str, ErrorReport], None],
         on_delivery: Callable[[], None],
     ) -> None:
-        self._fleet, self._rounds = fleet, rounds
+        self._fleet, self._rounds, self._matchmaker = fleet, rounds, matchmaker
         self._presence, self._recovery, self._reachability = presence, recovery, reachability
         self._record_error, self._on_delivery = record_error, on_delivery
 
@@ -68,6 +70,7 @@ class Inbox:
             self._record_error(device.id, report)
         if is_new or facts.reachable is None:
             self._reachability.check(device)
+        self._matchmaker.on_status(device, status)
         if self._rounds.hear(device, status):
             self._on_delivery()
         if status.traffic:

@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable
 
 from coordinator.fleet.device import Device
 from coordinator.service.presence import OnDeviceChanged
-from treecast_core.protocol.messages import Address, Addresses
+from treecast_core.protocol.messages import Address, Addresses, Peer
 from treecast_core.relay.wire.link import Link
 from treecast_core.system.daemon import now
 
@@ -17,7 +17,7 @@ HIDDEN_RECHECK_SECONDS = 600
 
 
 class Reachability:
-    def __init__(self, connect: Callable[[str, Addresses], Awaitable[Link]], on_changed: OnDeviceChanged) -> None:
+    def __init__(self, connect: Callable[[Peer], Awaitable[Link]], on_changed: OnDeviceChanged) -> None:
         self._connect, self._on_changed = connect, on_changed
         self._queue: asyncio.Queue[Device] = asyncio.Queue()
         self._pending: dict[str, float] = {}
@@ -58,11 +58,14 @@ class Reachability:
     async def _dial(self, name: str, addresses: Addresses) -> Address | None:
         try:
             async with asyncio.timeout(DIAL_SECONDS):
-                link = await self._connect(name, addresses)
+                link = await self._connect(Peer(name, addresses))
         except OSError:
             return None
         return None if link.closed else link.remote
 
     def on_link(self, device: Device, link: Link) -> None:
+        had_one = bool(device.facts.public_host)
         if device.note_link(link.round_trip, None if link.dialled else link.remote[0]):
             self._on_changed(device, f"{device.id} has a new public address")
+            if device.facts.reachable and had_one:  # The address at which we dialled it may be another's now.
+                self.check(device)

@@ -33,6 +33,7 @@ from coordinator.service.checkpointer import Checkpointer
 from coordinator.service.housekeeping import Housekeeping
 from coordinator.service.inbox import Inbox
 from coordinator.service.keyring import Keyring
+from coordinator.service.matchmaker import Matchmaker
 from coordinator.service.membership import Membership
 from coordinator.service.presence import ROLL_CALL_SECONDS, Presence
 from coordinator.service.publisher import Publisher
@@ -121,6 +122,7 @@ class Service:
         self._housekeeping = Housekeeping(fleet, rounds, snapshots, registry, disk)
         self._presence = Presence(fleet, announcer, lambda: broker.connected, rounds.replan_for)
         self._reachability = Reachability(relay.links.connect, rounds.replan_for)
+        self._matchmaker = Matchmaker(fleet, announcer, rounds.replan_for)
         self._recovery = Recovery(fleet, rounds, keyring)
         self._publisher = Publisher(fleet, rounds, snapshots, keyring, steering, self._housekeeping)
         self.membership = Membership(storage.folder, registry, disk, fleet, rounds, keyring, announcer, steering, relay)
@@ -130,6 +132,7 @@ class Service:
             self._presence,
             self._recovery,
             self._reachability,
+            self._matchmaker,
             checkpointer.add_error,
             self._on_delivery,
         )
@@ -139,6 +142,7 @@ class Service:
             async with asyncio.TaskGroup() as tasks:
                 tasks.create_task(self._root.run())
                 tasks.create_task(self._reachability.run())
+                tasks.create_task(self._matchmaker.run())
                 tasks.create_task(self._measure_uplink())
                 tasks.create_task(self._recovery.run(self._publisher.reissue))
                 tasks.create_task(self._steering.run(self._replan_wanted))
@@ -185,10 +189,12 @@ class Service:
 
     def _on_root_event(self, event: node.Event | ErrorReport) -> None:
         match event:
-            case node.LinkOpened(link):
-                device = self._fleet.devices.get(link.peer)
-                if device and device.certificate == link.certificate:
-                    self._reachability.on_link(device, link)
+            case node.LinkOpened(link) if device := self._fleet.holder_of(link.peer, link.certificate):
+                self._reachability.on_link(device, link)
+            case node.Greeted(link, hello) if (
+                device := self._fleet.holder_of(link.peer, link.certificate)
+            ) and not link.dialled:
+                self._matchmaker.on_hello(device, link, hello)
             case node.CheckupAsked(link):
                 link.send(Diagnosis(*diagnose(self._fleet.devices.get(link.peer), now())))
             case RelayStalled() if (live := self._rounds.get(event.round)) and event.peer in live.members:
@@ -210,7 +216,7 @@ class Service:
 
         def is_unclear() -> bool:
             lacks_answers = request.sample is not None and bool(self._presence.unanswered())
-            return lacks_answers or self._reachability.has_fresh_checks(settle_seconds)
+            return lacks_answers or self._matchmaker.is_busy or self._reachability.has_fresh_checks(settle_seconds)
 
         deadline = now() + (ROLL_CALL_SECONDS if request.sample else settle_seconds)
         while is_unclear() and now() < deadline:  # Devices that have only just come are worth a moment.

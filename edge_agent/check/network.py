@@ -11,8 +11,9 @@ from treecast_core.errors import Untrusted, printable, reason
 from treecast_core.protocol.mqtt_reasons import explain_error
 from treecast_core.protocol.names import ROOT
 from treecast_core.relay.wire.frames import Checkup, Diagnosis, FrameReader, pack
+from treecast_core.system.proxy import Egress, ProxyError
 from treecast_core.system.routes import least_round_trip
-from treecast_core.system.sockets import connect_for_control, show
+from treecast_core.system.sockets import show
 from treecast_core.system.tls import Credentials
 
 CONNECT_SECONDS = 5
@@ -31,8 +32,9 @@ def examine_network(
     hosts: list[str],
 ) -> Iterator[Finding]:
     broker_tls = credentials.broker_context(chosen.broker)
-    yield _first_good([_try("broker", (host, chosen.broker.port), broker_tls, _greet) for host in broker_hosts])
-    yield _first_good([_try(ROOT, (host, chosen.coordinator_port), relay_tls, _consult) for host in hosts])
+    egress = Egress(chosen.proxy)
+    yield _first_good([_try("broker", (host, chosen.broker.port), egress, broker_tls, _greet) for host in broker_hosts])
+    yield _first_good([_try(ROOT, (host, chosen.coordinator_port), egress, relay_tls, _consult) for host in hosts])
 
 
 def _first_good(findings: list[Finding]) -> Finding:
@@ -40,13 +42,19 @@ def _first_good(findings: list[Finding]) -> Finding:
 
 
 def _try(
-    subject: str, address: tuple[str, int], tls: ssl.SSLContext, talk: Callable[[ssl.SSLSocket], tuple[bool, str]]
+    subject: str,
+    address: tuple[str, int],
+    egress: Egress,
+    tls: ssl.SSLContext,
+    talk: Callable[[ssl.SSLSocket], tuple[bool, str]],
 ) -> Finding:
     try:
-        with asyncio.run(connect_for_control(address, CONNECT_SECONDS)) as plain:
+        with asyncio.run(egress.connect(address, CONNECT_SECONDS)) as plain:
             plain.settimeout(CONNECT_SECONDS)
             with tls.wrap_socket(plain, server_hostname=address[0]) as sock:
                 ok, text = talk(sock)
+    except ProxyError as error:
+        ok, text = False, f"{error}. Check proxy in agent.yaml, or $HTTPS_PROXY"
     except socket.gaierror:
         ok, text = False, "the name does not resolve. Check DNS, and the name in agent.yaml"
     except (ssl.SSLEOFError, ConnectionResetError, BrokenPipeError):
@@ -57,7 +65,8 @@ def _try(
         ok, text = False, "nothing listens on that port. Is `treecast serve` running?"
     except (OSError, Untrusted) as error:
         ok, text = False, f"no answer on that port ({reason(error)}). Check the route and the firewall"
-    return Finding(subject, ok, f"{show(address)}: {text}")
+    way = f", through the proxy {show(egress.used.address)}" if egress.used else ""
+    return Finding(subject, ok, f"{show(address)}{way}: {text}")
 
 
 def _greet(sock: ssl.SSLSocket) -> tuple[bool, str]:

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Callable
+from contextlib import suppress
 
 from edge_agent.replies.jobs import Encoder
 from edge_agent.replies.keeper import Keeper
@@ -11,6 +12,8 @@ from edge_agent.service import transfer
 from edge_agent.service.accept_model import AcceptModel
 from edge_agent.service.channel import Channel
 from edge_agent.service.channels import Channels
+from edge_agent.service.greeter import Greeter
+from edge_agent.service.location import Location
 from edge_agent.service.reporter import Reporter
 from edge_agent.service.transfer import Changed, ModelDamaged, TransferContext
 from edge_agent.storage.scrubber import Scrubber
@@ -24,17 +27,16 @@ from treecast_core.protocol.messages import (
     Assignment,
     Assignments,
     Kind,
-    Peer,
     Status,
     decode,
     encode,
 )
 from treecast_core.protocol.mqtt import Broker
-from treecast_core.protocol.names import ROOT, Topics
+from treecast_core.protocol.names import Topics
 from treecast_core.protocol.trust import Stale, Target
 from treecast_core.relay import node
 from treecast_core.relay.content.coding import KNOWN_CODINGS
-from treecast_core.relay.events import BaseSuspected, ChunkDamaged, Fault, ParentFellSilent
+from treecast_core.relay.events import BaseSuspected, ChunkDamaged, Fault, Knocking, ParentFellSilent, Punched
 from treecast_core.relay.node import Relay
 from treecast_core.relay.wire.link import Transport
 from treecast_core.system.disk import Disk
@@ -46,8 +48,6 @@ CACHE_BYTES = 4 << 20
 MAX_KNOWN_HOSTS = 4
 HASHING_TURNS = 2
 KEY_WAIT_SECONDS = 1.0
-
-Location = tuple[Addresses, bytes]  # The ways to dial this device, and its LAN's fingerprint.
 
 
 class Agent:
@@ -97,8 +97,8 @@ class Agent:
             state_file.folder, disk, self._channels, self._relay.links, self._root_addresses, encoder.warm_up
         )
         self._relay.serve(Replier(self._keeper, self._relay, encoder, self._tasks))
-        self._location: Location = ((), b"")
-        self._greeted_from: Location | None = None
+        self._greeter = Greeter(self._relay.links, transport.port, self._root_addresses)
+        self._location = Location()
         self._unverified_config = b""
 
     async def run(self) -> None:
@@ -111,6 +111,7 @@ class Agent:
             tasks.create_task(self._state_file.save_forever(self._disk))
             tasks.create_task(self._scrubber.run())
             tasks.create_task(self._keeper.run())
+            tasks.create_task(self._greeter.run())
 
     def look_for_replies(self) -> None:
         self._keeper.look()
@@ -119,6 +120,7 @@ class Agent:
 
     def on_connect(self) -> None:
         self._location = self._locate()
+        self._greeter.on_connect(self._location)
         self._reporter.on_connect()
 
     def on_message(self, topic: str, payload: bytes) -> None:
@@ -150,17 +152,20 @@ class Agent:
         if bulletin.epoch != self._reporter.epoch:
             self._keeper.on_root_back()
         self._reporter.answer_roll_call(bulletin.epoch)
-        if self._greeted_from != self._location:  # A link from us shows the coordinator our public address.
-            self._greeted_from = self._location
-            self._relay.links.dial(Peer(ROOT, self._root_addresses()))
+        if not self._state_file.state.upgrade_advice:
+            self._greeter.on_root_heard()
         if self._unverified_config:
             self._on_config(self._unverified_config)
 
     def _on_config(self, payload: bytes) -> None:
-        self._unverified_config = b""
-        self._channels.forget_ended()
         try:
-            for assignment in decode(payload, Assignments).items:
+            if (message := decode(payload, Assignments)).introduction:
+                with suppress(Untrusted):  # The knock is repeated.
+                    self._relay.links.answer(self._trust.accept_introduction(message.introduction))
+                return
+            self._unverified_config = b""
+            self._channels.forget_ended()
+            for assignment in message.items:
                 self._on_assignment(assignment)
         except Untrusted as error:
             self._unverified_config = payload  # After a rotation, the key that signed it may be just behind.
@@ -215,6 +220,8 @@ class Agent:
                 self._keeper.review()
             case Changed.STATUS | ParentFellSilent():
                 self._reporter.report_soon()
+            case Knocking() | Punched():
+                self._reporter.report_punching(event)
             case BaseSuspected(sha256):
                 self._scrubber.suspect(sha256)
             case ChunkDamaged():
@@ -238,8 +245,9 @@ class Agent:
             self._reporter.instance,
             online=True,
             epoch=self._reporter.epoch,
-            addresses=self._location[0],
-            lan=self._location[1],
+            addresses=self._location.addresses,
+            lan=self._location.lan,
+            is_proxied=self._location.is_proxied,
             upload_limit=self._upload_limit,
             download_limit=self._download_limit,
             coder_speed=self._coder_speed,

@@ -3,18 +3,26 @@
 import ipaddress
 import socket
 from contextlib import suppress
+from dataclasses import dataclass
 from hashlib import sha256
 from pathlib import Path
 
 from treecast_core.protocol.messages import MAX_ADDRESSES, Address, Addresses
 from treecast_core.system.routes import local_hosts
-from treecast_core.system.sockets import may_dial, parse_ip
+from treecast_core.system.sockets import may_dial
 
 
-def addresses(towards_broker: str, port: int, announced: Address | None) -> Addresses:
+@dataclass(frozen=True)
+class Location:
+    addresses: Addresses = ()
+    lan: bytes = b""  # The same on devices that share a LAN.
+    is_proxied: bool = False
+
+
+def addresses(towards_broker: str, port: int, announced: Address | None, *, is_local: bool) -> Addresses:
     """Ways to dial this device, likeliest first."""
-    hosts = [towards_broker]
-    if not parse_ip(towards_broker).is_loopback:
+    hosts = [towards_broker] if may_dial(towards_broker, loopback=is_local) else []
+    if not is_local:
         hosts += [host for host in local_hosts() if may_dial(host, loopback=False)]
     found = [*([announced] if announced else []), *((host, port) for host in hosts)]
     return tuple(dict.fromkeys(found))[:MAX_ADDRESSES]
@@ -30,6 +38,12 @@ def lan_fingerprint() -> bytes:
                     if (neighbour[0], neighbour[-1]) == (router, route[0]) and neighbour[3].strip("0:"):
                         return sha256(f"{router} {neighbour[3]}".encode()).digest()[:8]
     return b""
+
+
+def proxy_fingerprint(proxy: Address, own: Addresses) -> bytes:
+    """Such a network often has no default router. One proxy and one subnet then tell a LAN."""
+    subnets = [host.rpartition(":" if ":" in host else ".")[0] for host, _ in own[:1]]
+    return sha256(repr((proxy, subnets)).encode()).digest()[:8]
 
 
 def _table(path: str) -> list[list[str]]:

@@ -5,6 +5,7 @@ import logging
 import os
 import socket
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from edge_agent import settings
@@ -19,15 +20,18 @@ from treecast_core.errors import UsageError
 from treecast_core.protocol.mqtt import MqttBroker
 from treecast_core.protocol.names import RELAY_PORT
 from treecast_core.relay.content.coding import measure_speed
+from treecast_core.relay.wire.opening import Opener
 from treecast_core.relay.wire.tcp import TlsTransport
 from treecast_core.system import daemon, sockets
 from treecast_core.system.bundle import SETTINGS_FILE, device_credentials
 from treecast_core.system.disk import Disk
 from treecast_core.system.files import AGENT, SHARED, sole_owner, write_atomically
+from treecast_core.system.proxy import Egress
 
 log = logging.getLogger(__name__)
 
 MAX_HANDSHAKES = 64
+LOOPBACK_NAMES = ("localhost", "127.0.0.1", "::1")
 TOKEN_FILE = "token"
 
 
@@ -36,18 +40,35 @@ async def serve(folder: Path) -> None:
         await _join_on_first_boot(folder)
     chosen, credentials = settings.load(folder), device_credentials(folder)
     tls = credentials.broker_context(chosen.broker)
-    with sole_owner(folder, AGENT), Disk() as disk:
+    with sole_owner(folder, AGENT), Disk() as disk, _listen(chosen, folder) as listener:
         state_file = StateFile(folder, chosen, credentials.fingerprint())
-        broker = MqttBroker(chosen.fleet, chosen.broker, state_file.broker_hosts, tls)
+        broker = MqttBroker(
+            chosen.fleet, chosen.broker, state_file.broker_hosts, tls, (egress := Egress(chosen.proxy)).connect
+        )
 
         def is_local() -> bool:
+            """A proxy on this machine may lead anywhere."""
+            if egress.used:
+                return chosen.coordinator in LOOPBACK_NAMES
             return not broker.local_host or sockets.parse_ip(broker.local_host).is_loopback
 
-        def locate() -> tuple[tuple[tuple[str, int], ...], bytes]:
-            addresses = location.addresses(broker.local_host, transport.port, chosen.announced(transport.port))
-            return addresses, b"" if is_local() else location.lan_fingerprint()
+        def locate() -> location.Location:
+            announced = chosen.announced(transport.port)
+            addresses = location.addresses(broker.local_host, transport.port, announced, is_local=is_local())
+            lan = b"" if is_local() else location.lan_fingerprint()
+            if egress.used and not lan:
+                lan = location.proxy_fingerprint(egress.used.address, addresses)
+            return location.Location(addresses, lan, egress.used is not None)
 
-        transport = TlsTransport(credentials, _listen(chosen, folder), MAX_HANDSHAKES, is_local)
+        transport = TlsTransport(
+            Opener(credentials, chosen.id),
+            listener.getsockname()[1],
+            partial(sockets.accept, listener),
+            MAX_HANDSHAKES,
+            is_local,
+            egress,
+        )
+        sockets.share_port(listener)
         if Models(folder).device_id != chosen.id:
             with suppress(OSError):  # A bad disk is reported with the first round.
                 write_atomically(folder / ID_FILE, f"{chosen.id}\n".encode(), SHARED)

@@ -4,14 +4,17 @@ import asyncio
 import logging
 import os
 import random
+from collections import deque
 from collections.abc import Callable, Container
+
+from msgspec.structs import replace
 
 from edge_agent.storage.state import StateFile
 from treecast_core.errors import printable
-from treecast_core.protocol.messages import MAX_TEXT, ErrorReport, Status, encode
+from treecast_core.protocol.messages import MAX_PUNCHES, MAX_TEXT, ErrorReport, Punch, Status, encode
 from treecast_core.protocol.mqtt import Broker, Session
 from treecast_core.protocol.names import Topics
-from treecast_core.relay.events import Fault
+from treecast_core.relay.events import Fault, Knocking, Punched
 from treecast_core.system.daemon import wait_for
 
 log = logging.getLogger(__name__)
@@ -32,6 +35,8 @@ class Reporter:
         self._broker, self._state_file = broker, state_file
         self._topics, self._device = Topics(state_file.settings.fleet), state_file.settings.id
         self._confirmed = 0
+        self._knocks: deque[str] = deque(maxlen=MAX_PUNCHES)
+        self._punches: deque[Punch] = deque(maxlen=MAX_PUNCHES)
         self._has_news = False
         self._repeat_after: float | None = None
         self._woken = asyncio.Event()
@@ -45,6 +50,13 @@ class Reporter:
         self.owes_proof |= with_proof
         self._has_news = True
         self._woken.set()
+
+    def report_punching(self, event: Knocking | Punched) -> None:
+        if isinstance(event, Knocking):
+            self._knocks.append(event.peer)
+        else:
+            self._punches.append(Punch(event.peer, event.ip_version))
+        self.report_soon()
 
     def restart_timer(self) -> None:
         """The next status is due an interval from now, or as a first repeat."""
@@ -78,6 +90,9 @@ class Reporter:
             else:  # Until the key has come, nobody knows that we are here.
                 self._repeat_after = min(REPEAT_SECONDS, 2 * (self._repeat_after or 0))
             status = describe(bool(interval()) and not (self._has_news or self.owes_proof))
+            status = replace(status, knocks=tuple(self._knocks), punches=tuple(self._punches))
+            self._knocks.clear()
+            self._punches.clear()
             self._has_news = False
             # Progress is soon outdated, and not worth an acknowledgement on the coordinator's uplink.
             qos = 0 if status.is_partial else 1

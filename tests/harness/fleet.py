@@ -11,7 +11,7 @@ from pathlib import Path
 
 import yaml
 
-from coordinator import Coordinator, TreecastError, control, history
+from coordinator import Coordinator, TreecastError, client, control, history
 from coordinator.admin import setup
 from coordinator.admin.enrolment import Admin, describe
 from coordinator.settings import CoordinatorSettings
@@ -92,7 +92,7 @@ class Fleet(ExitStack):
         self.spawn(
             "coordinator", BIN / "treecast", "serve", "--dir", self.folder, *["--no-broker"] * (not self.supervised)
         )
-        until(lambda: control.notify(self.folder, control.Flush()))
+        until(lambda: client.notify(self.folder, control.Flush()))
 
     def start_agent(self, device, rogue=None, **options):
         program = [sys.executable, ROGUE, rogue] if rogue else [BIN / "treecast-agent"]
@@ -116,7 +116,7 @@ class Fleet(ExitStack):
         return self
 
     def view(self):
-        return control.call(self.folder, control.Describe(), control.FleetView)
+        return client.call(self.folder, control.Describe(), control.FleetView)
 
     def device(self, name):
         return next(view for view in self.view().devices if view.id == name)

@@ -15,6 +15,7 @@ from coordinator.service.service import Service, Storage
 from edge_agent import Models
 from edge_agent import settings as agent_settings
 from edge_agent.service.agent import Agent
+from edge_agent.service.location import Location
 from edge_agent.storage.state import StateFile
 from tests.folders import write_tree
 from tests.simulation.world import FakeBroker, FakeConnection, FakeDisk, FakeEncoder, Host
@@ -55,7 +56,13 @@ class SimulatedFleet:
         else:
             state_file = StateFile(folder, agent_settings.load(folder), host.certificate)
             program = self.agents[name] = Agent(
-                state_file, connection, host, disks[0], lambda: (((name, host.port),), b""), CODER_SPEED, FakeEncoder()
+                state_file,
+                connection,
+                host,
+                disks[0],
+                lambda: Location(((name, host.port),), is_proxied=host.router == "proxy"),
+                CODER_SPEED,
+                FakeEncoder(),
             )
         self.running[name] = asyncio.create_task(program.run()), disks
 

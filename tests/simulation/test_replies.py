@@ -317,6 +317,8 @@ class Stormy(Training):
             return {"rate": rate, "latency": rng.choice([0.002, 0.02, 0.07]), "site": site} | others
 
         super().__init__(home, rng.randint(1, 9), options, rng.choice([10, 20_000]))
+        for number, host in enumerate(self.hosts.values()):
+            host.router = ["home", "home", "strict", "firewall"][number % 4]
         self.rng, self.mending, self.harmed = rng, [], set()
 
     async def harm(self):

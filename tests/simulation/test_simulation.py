@@ -37,6 +37,7 @@ class Simulation(SimulatedFleet):
             rate, latency = self.speed * rng.choice([40e3, 200e3, 200e3, 1e6]), rng.choice([0.002, 0.02, 0.07])
             site = rng.choice(["", "", "", "north", "south"])
             host = self.add(f"d{number}", rate, latency, rng.random() < 0.25, site, rng.random() < 0.1)
+            host.router = ["home", "home", "strict", "firewall"][(seed + number) % 4]
             if rng.random() < 0.3:
                 host.disk_latency, host.disk_rate = 0.05, self.speed * 30e3
 

@@ -9,6 +9,7 @@ from paho.mqtt.client import topic_matches_sub
 
 from edge_agent.replies.encoder import Jobs
 from treecast_core.protocol.messages import Status, decode, encode
+from treecast_core.protocol.names import ROOT
 from treecast_core.relay.wire import frames
 from treecast_core.relay.wire.link import Link
 from treecast_core.system.daemon import now
@@ -109,6 +110,8 @@ class Host:
         self.plugged, self.fault, self.events, self.links = True, None, None, []
         self.free_at = {True: 0.0, False: 0.0}  # On its LAN, and on its uplink.
         self.disk_latency, self.disk_rate = 0.001, 1e9
+        # If it is hidden: a "home" router lets punches through, and a "strict" one changes ports.
+        self.router, self.punching, self.unpunchable = "firewall", {}, set()
         self.forge = None  # Rewrites each status that it publishes.
         hosts[name] = self
 
@@ -119,10 +122,16 @@ class Host:
         finally:
             self.events = None
 
-    async def dial(self, events, peer, addresses):
-        other = self.hosts[peer]
-        await asyncio.sleep(2 * (round_trip := 2 * (self.latency + other.latency)))
-        if not (addresses and self.plugged and other.plugged) or (other.hidden and not "" != self.site == other.site):
+    async def dial(self, events, peer, ip_version=0):
+        other = self.hosts[peer.id]
+        round_trip = 2 * (self.latency + other.latency)
+        is_shut = other.hidden and not "" != self.site == other.site
+        if peer.punch and peer.id != ROOT:
+            if link := await self._punch(other):
+                return link
+            is_shut = False
+        await asyncio.sleep(2 * round_trip)
+        if not (peer.addresses and self.plugged and other.plugged) or is_shut:
             await asyncio.sleep(10)
             raise TimeoutError
         if other.events is None:
@@ -130,9 +139,26 @@ class Host:
         near = FakeLink(events, self, other, round_trip, dialled=True)
         far = FakeLink(other.events, other, self, round_trip, dialled=False)
         near.twin, far.twin = far, near
+        if self.hidden and not (peer.punch and self.router != "strict"):
+            far.remote = self.name, 50_000
         for link in (far, near):
             link.events.on_open(link)
         return near
+
+    async def _punch(self, other):
+        """Waits until the other dials too. Returns the link if the other has made it."""
+        known, self.punching[other] = len(self.links), now()
+        try:
+            while now() - self.punching[other] < 4:
+                if made := [link for link in self.links[known:] if link.peer == other.name]:
+                    return made[0]
+                is_mutual = self in other.punching and self.name < other.name and other.name not in self.unpunchable
+                if not other.hidden or (is_mutual and "firewall" not in (self.router, other.router)):
+                    return None
+                await asyncio.sleep(0.02)
+        finally:
+            del self.punching[other]
+        raise TimeoutError
 
     def plug(self):
         """What was lost meanwhile breaks the connections that it belonged to."""

@@ -9,7 +9,7 @@ import psutil
 import pytest
 from msgspec.structs import replace
 
-from coordinator import TreecastError, control
+from coordinator import TreecastError, client, control
 from tests.harness import run, until
 from tests.harness.fleet import BIN
 from treecast_core import __version__
@@ -248,6 +248,6 @@ def test_a_request_of_another_release_is_refused_and_not_taken_for_the_whole_fle
 
     for request in ({"type": "Publish", "name": "m", "to": ["x"]}, {"type": "Start", "name": "m", "only": ["x"]}):
         with fleet.file(10).open() as file, pytest.raises(TreecastError, match="different releases"):
-            control.call(fleet.folder, request, control.Started, [file.fileno()])
+            client.call(fleet.folder, request, control.Started, [file.fileno()])
 
     assert fleet.view().round is None

@@ -35,6 +35,7 @@ REPORTED_MODELS = 4  # In each channel.
 MAX_METADATA_BYTES = 4 << 10
 MAX_MANIFEST_BYTES = 8 << 20
 MAX_NEIGHBOURS = 16
+MAX_PUNCHES = 32
 MAX_KEYS = 1000
 MAX_REVOKED = 4000
 MAX_TEXT = 300
@@ -96,6 +97,7 @@ class RoundConfig(Message, frozen=True):
 class Peer(Message, frozen=True):
     id: Name
     addresses: Addresses = ()  # Empty: it can't be dialled from here. Devices know the root's address already.
+    punch: bool = False  # Its router lets us in only while it dials us too.
 
 
 class Route(Message, frozen=True):
@@ -164,10 +166,18 @@ class Assignment(Message, frozen=True):
         return sum(len(part.payload) + len(part.signature) for part in (self.config, self.place))
 
 
+class Introduction(Message, frozen=True):
+    """Dial this peer now, since it is dialling you."""
+
+    certificate: Digest  # Of the device that it is for.
+    peer: Peer
+
+
 class Assignments(Message, frozen=True):
     """The payload of a device's `config` topic: the targets that it has yet to confirm, or else its newest."""
 
     items: Annotated[tuple[Assignment, ...], Meta(max_length=MAX_CHANNELS)]
+    introduction: Signed | None = None  # It comes alone, and is not retained.
 
 
 def fitting(assignments: Iterable[Assignment]) -> list[Assignment]:
@@ -223,6 +233,13 @@ class Position(Message, frozen=True):
     proof: Assignment | None = None  # For a coordinator that has lost track of rounds.
 
 
+class Punch(Message, frozen=True):
+    """How dialling a peer through its router went."""
+
+    peer: Name
+    ip_version: Count  # 0 if it failed.
+
+
 class Status(Message, frozen=True):
     instance: Nonce  # New in each agent process.
     online: bool = False
@@ -250,6 +267,9 @@ class Status(Message, frozen=True):
     positions: Annotated[tuple[Position, ...], Meta(max_length=MAX_LISTED_CHANNELS)] = ()
     is_partial: bool = False  # A report of progress: it has no models, and only the positions under way.
     download_limit: Count = 0
+    is_proxied: bool = False
+    knocks: Annotated[tuple[Name, ...], Meta(max_length=MAX_PUNCHES)] = ()  # Those that it wants an introduction to.
+    punches: Annotated[tuple[Punch, ...], Meta(max_length=MAX_PUNCHES)] = ()  # Since its last status.
 
 
 class Kind(StrEnum):

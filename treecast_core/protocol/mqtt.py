@@ -48,8 +48,14 @@ class MqttBroker:
     """Keeps one connection up. Nothing is queued across connections: listeners say it all again in `on_connect`."""
 
     def __init__(
-        self, fleet: str, settings: BrokerSettings, hosts: Callable[[], Sequence[str]], tls: ssl.SSLContext
+        self,
+        fleet: str,
+        settings: BrokerSettings,
+        hosts: Callable[[], Sequence[str]],
+        tls: ssl.SSLContext,
+        connect: sockets.Connect = sockets.connect_for_control,
     ) -> None:
+        self._connect = connect
         self._fleet, self._settings, self._hosts, self._tls = fleet, settings, hosts, tls
         self._connection: Connection | None = None
         self._last_route: routes.Route | None = None
@@ -104,7 +110,7 @@ class MqttBroker:
         return accepted
 
     async def dial(self, host: str) -> tuple[ssl.SSLSocket, routes.Route]:
-        with await sockets.connect_for_control((host, self._settings.port), CONNECT_SECONDS) as plain:
+        with await self._connect((host, self._settings.port), CONNECT_SECONDS) as plain:
             remote = plain.getpeername()  # Later it would fail if the broker had refused us, and hide the reason.
             async with sockets.answer_within(HANDSHAKE_SECONDS):
                 with plain.dup() as same:  # TLS takes `plain` over. A route that is lost must end the long wait.

@@ -13,7 +13,9 @@ from treecast_core.protocol.messages import (
     MAX_REVOKED,
     Assignment,
     Bulletin,
+    Introduction,
     KeyMessage,
+    Peer,
     Place,
     RoundConfig,
     Signed,
@@ -27,6 +29,7 @@ class Label(Enum):
     CONFIG = b"treecast round config\0"
     PLACE = b"treecast place\0"
     BULLETIN = b"treecast bulletin\0"
+    INTRODUCTION = b"treecast introduction\0"
     KEY = b"treecast next key\0"
 
 
@@ -126,6 +129,12 @@ class Trust:
             raise Stale(config.channel, f"round {config.round} was already used for another config")
         self.marks[config.channel] = Mark(config.round, place.revision, place.config_sha256)
         return target
+
+    def accept_introduction(self, signed: Signed) -> Peer:
+        introduction = decode(verified(self.key, Label.INTRODUCTION, signed), Introduction)
+        if introduction.certificate != self.certificate:
+            raise Untrusted("the introduction is for another certificate")
+        return introduction.peer
 
     def is_revoked(self, certificate: bytes) -> bool:
         return certificate in self.revoked

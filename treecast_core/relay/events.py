@@ -45,4 +45,17 @@ class ParentFellSilent:
     """The coordinator should hear of it before the next report is due."""
 
 
-RelayEvent = Fault | BaseSuspected | ChunkDamaged | RelayStalled | ParentFellSilent
+@dataclass(frozen=True)
+class Knocking:
+    """We are dialling a peer through its router, and it must be asked to dial us too."""
+
+    peer: str
+
+
+@dataclass(frozen=True)
+class Punched:
+    peer: str
+    ip_version: int  # 0 if it failed.
+
+
+RelayEvent = Fault | BaseSuspected | ChunkDamaged | RelayStalled | ParentFellSilent | Knocking | Punched

@@ -1,21 +1,26 @@
 """Keeps a host's links: dials them, admits them and closes them. What flows on them is not its concern."""
 
 import asyncio
+import errno
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Protocol
 
 from treecast_core.errors import reason
-from treecast_core.protocol.messages import Addresses, Peer
+from treecast_core.protocol.messages import Peer
+from treecast_core.relay.events import Knocking, Punched, RelayEvent
 from treecast_core.relay.wire.frames import Checkup, Frame, Heartbeat
 from treecast_core.relay.wire.link import Link, LinkEvents, Transport
 from treecast_core.system.daemon import now
+from treecast_core.system.sockets import ip_version
 
 IDLE_LINK_SECONDS = 120  # A NAT remembers a quiet connection for longer than this, so links need no keep-alives.
 LINKS_PER_PEER = 4
 USUAL_OF_LINKS = 8
 MIN_REDIAL_SECONDS = 1.0
 MAX_REDIAL_SECONDS = 20.0
+KNOCK_SECONDS = 0.05
+CROSSING_SECONDS = 1.0  # For a handshake that has begun on our listener.
 KEEP_DIALLING_SECONDS = 12.0  # A link to an address that has gone takes most of this to end.
 
 
@@ -26,12 +31,20 @@ class LinkUser(LinkEvents, Protocol):
 @dataclass
 class _Backoff:
     is_dialling: bool = False
+    is_answering: bool = False
     next_at: float = 0
     pause: float = MIN_REDIAL_SECONDS
 
 
 class LinkPool:
-    def __init__(self, transport: Transport, is_revoked: Callable[[bytes], bool], user: LinkUser) -> None:
+    def __init__(
+        self,
+        transport: Transport,
+        is_revoked: Callable[[bytes], bool],
+        user: LinkUser,
+        emit: Callable[[RelayEvent], None],
+    ) -> None:
+        self._emit = emit
         self._transport, self._is_revoked, self._user = transport, is_revoked, user
         self._links: dict[str, list[Link]] = {}
         self._incompatible: dict[str, list[Link]] = {}
@@ -63,15 +76,21 @@ class LinkPool:
             for link in self.all():
                 link.close()
 
-    async def connect(self, peer: str, addresses: Addresses) -> Link:
+    async def connect(self, peer: Peer, ip_version: int = 0) -> Link:
         """Opens a new link, or raises OSError."""
-        return await self._transport.dial(self, peer, addresses)
+        return await self._transport.dial(self, peer, ip_version)
 
     def dial(self, peer: Peer) -> None:
         """Opens a link in the background, unless that was tried a moment ago."""
         backoff = self._backoffs.setdefault(peer.id, _Backoff())
         if peer.addresses and not backoff.is_dialling and now() >= backoff.next_at:
             backoff.is_dialling = True
+            self._to_dial.put_nowait((peer, backoff))
+
+    def answer(self, peer: Peer) -> None:
+        """The peer is dialling us through our router. If we are dialling it already, that is enough."""
+        if not (backoff := self._backoffs.setdefault(peer.id, _Backoff())).is_dialling:
+            backoff.is_dialling = backoff.is_answering = True
             self._to_dial.put_nowait((peer, backoff))
 
     def forget_failures(self, peer: str) -> None:
@@ -81,14 +100,34 @@ class LinkPool:
 
     async def _dial_for_user(self, peer: Peer, backoff: _Backoff) -> None:
         try:
-            await self.connect(peer.id, peer.addresses)
+            await (self._punch(peer, knock=not backoff.is_answering) if peer.punch else self.connect(peer))
             backoff.pause = MIN_REDIAL_SECONDS
         except OSError as error:
             backoff.pause = min(MAX_REDIAL_SECONDS, 1.5 * backoff.pause)
-            self._user.on_dial_failed(peer.id, reason(error))
+            if not backoff.is_answering:
+                self._user.on_dial_failed(peer.id, reason(error))
         finally:
-            backoff.is_dialling = False
+            backoff.is_dialling = backoff.is_answering = False
             backoff.next_at = now() + backoff.pause
+
+    async def _punch(self, peer: Peer, *, knock: bool) -> Link:
+        """Both ends of a planned edge dial unasked, so a knock waits a moment. The peer's dial may also be the one that
+        makes the link."""
+        timer = asyncio.get_running_loop().call_later(KNOCK_SECONDS, self._emit, Knocking(peer.id)) if knock else None
+        try:
+            link = await self.connect(peer)
+        except OSError as error:
+            await asyncio.sleep(CROSSING_SECONDS if error.errno == errno.EADDRNOTAVAIL else 0)
+            if not (other := self.get(peer.id)):
+                self._emit(Punched(peer.id, 0))
+                raise
+            link = other
+        finally:
+            if timer:
+                timer.cancel()
+        if link.remote in peer.addresses:
+            self._emit(Punched(peer.id, ip_version(link.remote[0])))
+        return link
 
     def ensure(self, peers: Iterable[Peer]) -> None:
         """Makes sure that those of these peers that can be dialled have a working link to us."""

@@ -43,7 +43,13 @@ class CheckupAsked:
     link: Link
 
 
-Event = RelayEvent | LinkOpened | CheckupAsked
+@dataclass(frozen=True)
+class Greeted:
+    link: Link
+    hello: frames.Hello
+
+
+Event = RelayEvent | LinkOpened | CheckupAsked | Greeted
 
 
 class Relay:
@@ -59,7 +65,7 @@ class Relay:
         upload_limit: int,
         download_limit: int = 0,
     ) -> None:
-        self.links = LinkPool(transport, trust.is_revoked, self)
+        self.links = LinkPool(transport, trust.is_revoked, self, emit)
         self.send_limit, self.intake = RateLimit(upload_limit, LIMIT_SLACK_SECONDS), Intake(download_limit)
         self._tempo = Tempo()
         self.upload = Upload(trust.check_ticket, find_offer, find_base, emit, self._tempo, cache_bytes, self.send_limit)
@@ -146,6 +152,8 @@ class Relay:
         elif isinstance(frame, frames.ToSender):
             self.upload.on_frame(link, frame)
             self._has_work.set()
+        elif isinstance(frame, frames.Hello):
+            self._emit(Greeted(link, frame))
         elif isinstance(frame, frames.Checkup):
             self._emit(CheckupAsked(link))
         else:

@@ -149,7 +149,8 @@ def _value(node: yaml.Node, kind: type, where: str, prefix: str) -> object:
         expected = str(error).split(", got")[0].replace(" | null", "").replace("`", "")
         for jargon, words in (("int", "a whole number"), ("float", "a number"), ("str", "text")):
             expected = re.sub(rf"\b{jargon}\b", words, expected)
-        raise UsageError(f"{where} cannot be {str(text)[:60]!r}. {expected}.") from None
+        shown = "that" if re.search("password|proxy", prefix) else repr(str(text)[:60])
+        raise UsageError(f"{where} cannot be {shown}. {expected}.") from None
 
 
 def dump(chosen: Settings) -> str:

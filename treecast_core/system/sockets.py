@@ -4,8 +4,10 @@ import asyncio
 import ipaddress
 import os
 import socket
-from collections.abc import AsyncIterator, Sequence
+import struct
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Sequence
 from contextlib import asynccontextmanager, suppress
+from typing import Any
 
 import aiohappyeyeballs
 
@@ -18,6 +20,8 @@ TCP_MAXSEG = 2  # Builds of Python differ in which options they name.
 SMALL_SEGMENT_BYTES = 1140  # Packets stay within 1,200 bytes, which any path that carries IPv6 or QUIC lets through.
 
 Candidate = aiohappyeyeballs.AddrInfoType
+Connect = Callable[[Address, float], Awaitable[socket.socket]]  # With the seconds that it may take.
+Incoming = Callable[[], Awaitable[socket.socket]]  # Gives the next connection.
 
 
 def listen(port: int, setting: str) -> socket.socket:
@@ -32,6 +36,11 @@ def listen(port: int, setting: str) -> socket.socket:
     return listener
 
 
+def share_port(listener: socket.socket) -> None:
+    """Lets us dial from the listening port. It is set only now, so that another program still finds the port taken."""
+    tune(listener, socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
+
+
 async def accept(listener: socket.socket) -> socket.socket:
     while True:
         try:
@@ -40,14 +49,53 @@ async def accept(listener: socket.socket) -> socket.socket:
             await asyncio.sleep(0.1)
 
 
+async def until_readable(sock: socket.socket, seconds: float | None = None) -> bool:
+    """Returns whether it became so in time."""
+    loop, readable = asyncio.get_running_loop(), asyncio.Event()
+    loop.add_reader(sock, readable.set)
+    try:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                await readable.wait()
+    finally:
+        loop.remove_reader(sock)
+    return readable.is_set()
+
+
+async def greet_each(
+    incoming: Incoming, greet: Callable[[socket.socket], Coroutine[Any, Any, None]], most: int
+) -> None:
+    """With too many at once the oldest gives way, since silent strangers must not keep the fleet out."""
+    greeting: dict[asyncio.Task[None], None] = {}
+    async with asyncio.TaskGroup() as tasks:
+        while True:
+            sock = await incoming()
+            if len(greeting) >= most:
+                oldest = next(iter(greeting))
+                oldest.cancel()
+                del greeting[oldest]
+            task = tasks.create_task(greet(sock))
+            greeting[task] = None
+            task.add_done_callback(lambda done: greeting.pop(done, None))
+            await asyncio.sleep(0)
+
+
 def port_in_use(port: int, error: OSError, setting: str) -> UsageError:
     cause = reason(error).partition(" (")[0].lower()
-    return UsageError(f"Cannot listen on port {port}: {cause}. Stop the program that has it, or change {setting}.")
+    advice = (
+        "Run it as a service, with `install`" if isinstance(error, PermissionError) else "Stop the program that has it"
+    )
+    return UsageError(f"Cannot listen on port {port}: {cause}. {advice}, or change {setting}.")
 
 
 def parse_ip(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address:
     address = ipaddress.ip_address(host)
     return getattr(address, "ipv4_mapped", None) or address
+
+
+def ip_version(host: str) -> int:
+    """Of an address that is a number."""
+    return 6 if ":" in host else 4
 
 
 def is_loopback(host: str) -> bool:
@@ -102,13 +150,23 @@ async def resolve_claims(addresses: Sequence[Address], *, loopback: bool) -> lis
     return [candidate for each in found for candidate in each]
 
 
-async def connect(candidates: Sequence[Candidate], *, small_packets: bool = False) -> socket.socket:
+async def connect(candidates: Sequence[Candidate], *, small_packets: bool = False, from_port: int = 0) -> socket.socket:
     """The first to answer, each starting a little after the one before. `small_packets` binds the far end too."""
 
     def new_socket(candidate: Candidate) -> socket.socket:
         sock = socket.socket(*candidate[:3])
         if small_packets:
             tune(sock, socket.IPPROTO_TCP, TCP_MAXSEG, SMALL_SEGMENT_BYTES)
+        if from_port:
+            for option in (socket.SO_REUSEADDR, socket.SO_REUSEPORT):
+                tune(sock, socket.SOL_SOCKET, option, 1)
+            try:
+                # Both ports are fixed, so a closed connection that lingered would keep the next one out for a minute.
+                sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+                sock.bind(("", from_port))
+            except OSError:
+                sock.close()
+                raise
         return sock
 
     try:

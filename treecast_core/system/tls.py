@@ -3,7 +3,7 @@
 import asyncio
 import socket
 import ssl
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from hashlib import sha256
 from pathlib import Path
@@ -16,6 +16,8 @@ from treecast_core.system.settings import BrokerSettings
 from treecast_core.system.sockets import tune
 
 RELAY_PROTOCOL = f"treecast/{PROTOCOL}"
+# On a shared port, these tell the coordinator which service a connection is for.
+BROKER_PROTOCOL, JOIN_PROTOCOL, OPERATOR_PROTOCOL = "treecast/mqtt", "treecast/join", "treecast/operator"
 NOT_READY = (ssl.SSLWantReadError, ssl.SSLWantWriteError)
 
 T = TypeVar("T")
@@ -23,6 +25,11 @@ T = TypeVar("T")
 
 def fingerprint(der: bytes) -> bytes:
     return sha256(der).digest()
+
+
+def peer_name(sock: ssl.SSLSocket) -> str:
+    details: Any = sock.getpeercert()
+    return str(dict(pair for part in details["subject"] for pair in part)["commonName"])
 
 
 async def shake_hands(context: ssl.SSLContext, plain: socket.socket, **options: Any) -> ssl.SSLSocket:
@@ -96,21 +103,32 @@ class Credentials:
         """For devices that have no certificate yet."""
         return self._loaded(ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), self.authority)
 
+    def operator_context(self, operators: Iterable[bytes]) -> ssl.SSLContext:
+        """It trusts these certificates themselves, and not the fleet's authority. So no device passes."""
+        context = self._loaded(ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), None)
+        context.verify_mode, context.num_tickets = ssl.CERT_REQUIRED, 0
+        for certificate in operators:
+            context.load_verify_locations(cadata=certificate)
+        return context
+
     def broker_context(self, broker: BrokerSettings) -> ssl.SSLContext:
         context = (ssl.SSLContext if broker.hosts else _FleetBrokerContext)(ssl.PROTOCOL_TLS_CLIENT)
         context.hostname_checks_common_name = False  # Devices choose their own common names.
+        if not broker.hosts:
+            context.set_alpn_protocols([BROKER_PROTOCOL])
         if broker.hosts and not broker.ca_file:
             context.load_default_certs()
         return self._loaded(context, self.home / broker.ca_file if broker.ca_file else self.authority)
 
-    def _loaded(self, context: ssl.SSLContext, authority: Path) -> ssl.SSLContext:
+    def _loaded(self, context: ssl.SSLContext, authority: Path | None) -> ssl.SSLContext:
         context.minimum_version = ssl.TLSVersion.TLSv1_3
         try:
-            context.load_verify_locations(authority)
+            if authority:
+                context.load_verify_locations(authority)
             context.load_cert_chain(self.certificate, self.key)
         except OSError as error:
             raise UsageError(
-                f"Cannot load {authority}, {self.certificate.name} and {self.key.name}: {reason(error)}. "
-                "Check that all three are there, whole and readable by this user."
+                f"Cannot load {authority or self.authority}, {self.certificate.name} and {self.key.name}: "
+                f"{reason(error)}. Check that all three are there, whole and readable by this user."
             ) from None
         return context

@@ -118,6 +118,13 @@ class Diagnosis(Message, frozen=True, tag=9):
     text: str
 
 
+class Hello(Message, frozen=True, tag=25):
+    """To the root, which so learns what the device's router makes of its listening port."""
+
+    port: Count  # That this link was dialled from.
+    ip_versions: Annotated[tuple[int, ...], Meta(max_length=2)]  # All that the device has.
+
+
 # The way up. A device tells the root of each reply. An attempt then brings one reply, or the sum of a group's.
 
 
@@ -214,7 +221,7 @@ class Dismissal(Message, frozen=True, tag=24):
 ToSender = Subscribe | Request | Credit | Unsubscribe
 ToReceiver = Chunk | News | Hashes | Decline
 Upward = Notice | Withdrawal | Receipt | RollCall | Ready | Order | Fetch | Addend | Poll | Lag | Trouble | Dismissal
-Frame = ToSender | ToReceiver | Upward | Heartbeat | Checkup | Diagnosis
+Frame = ToSender | ToReceiver | Upward | Heartbeat | Hello | Checkup | Diagnosis
 
 _decoder: msgspec.msgpack.Decoder[Frame] = msgspec.msgpack.Decoder(Frame)
 

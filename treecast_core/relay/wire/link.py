@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from typing import Protocol
 
 from treecast_core.errors import Untrusted
-from treecast_core.protocol.messages import Addresses
+from treecast_core.protocol.messages import Peer
 from treecast_core.relay.wire.frames import Frame, FrameReader, pack
 from treecast_core.system.daemon import now
 
@@ -76,5 +76,5 @@ class Transport(Protocol):
 
     async def serve(self, events: LinkEvents) -> None: ...
 
-    async def dial(self, events: LinkEvents, peer: str, addresses: Addresses) -> Link:
-        """Raises OSError if no address leads to that peer."""
+    async def dial(self, events: LinkEvents, peer: Peer, ip_version: int = 0) -> Link:
+        """Raises OSError if no address leads to that peer. To punch, it dials from its listening port."""

@@ -8,34 +8,47 @@ import asyncio
 import socket
 import ssl
 from collections.abc import Sequence
-from typing import Any
 
+from treecast_core.protocol.names import ROOT
 from treecast_core.system import sockets
 from treecast_core.system.routes import least_round_trip
-from treecast_core.system.tls import RELAY_PROTOCOL, Credentials, shake_hands, when_ready
+from treecast_core.system.tls import RELAY_PROTOCOL, Credentials, peer_name, shake_hands, when_ready
 
 ECHO_BYTES = 1500  # More than fits in one Ethernet packet.
 STALL_SECONDS = 1.0
+SPEAK_SECONDS = 0.5
 STALL_ROUND_TRIPS = 6
 
 
-def peer_name(sock: ssl.SSLSocket) -> str:
-    details: Any = sock.getpeercert()
-    return str(dict(pair for part in details["subject"] for pair in part)["commonName"])
-
-
 class Opener:
-    def __init__(self, credentials: Credentials) -> None:
+    def __init__(self, credentials: Credentials, name: str = ROOT) -> None:
+        self._name = name
         self._server, self._client = credentials.relay_context(server=True), credentials.relay_context(server=False)
         for context in (self._server, self._client):
             context.set_alpn_protocols([RELAY_PROTOCOL])
 
     async def accept(self, plain: socket.socket) -> ssl.SSLSocket:
-        return await self._open(plain, None)
+        return await self.open(plain, None, is_client=False)
 
-    async def dial(self, peer: str, candidates: Sequence[sockets.Candidate]) -> ssl.SSLSocket:
+    async def meet(self, plain: socket.socket, peer: str) -> ssl.SSLSocket:
+        """Two dials that cross make one connection, so the ends' names decide which speaks first.
+
+        If the peer stays silent, our dial has reached its listener after all.
+        """
+        try:
+            is_client = self._name < peer or not await sockets.until_readable(
+                plain, SPEAK_SECONDS + 2 * least_round_trip(plain)
+            )
+        except BaseException:
+            plain.close()
+            raise
+        return await self.open(plain, peer, is_client=is_client)
+
+    async def dial(
+        self, peer: str, candidates: Sequence[sockets.Candidate], connected: socket.socket | None = None
+    ) -> ssl.SSLSocket:
         while True:
-            plain = await sockets.connect(candidates)
+            plain, connected = connected or await sockets.connect(candidates), None
             reached = sockets.reached_by(plain, candidates)
             try:
                 return await self._open_or_shrink(plain, peer, reached)
@@ -50,10 +63,10 @@ class Opener:
         """A first try that stalls goes on beside the second, since its path may only be slow."""
 
         async def with_small_packets() -> ssl.SSLSocket:
-            return await self._open(await sockets.connect(reached, small_packets=True), peer)
+            return await self.open(await sockets.connect(reached, small_packets=True), peer)
 
         patience = STALL_SECONDS + STALL_ROUND_TRIPS * least_round_trip(plain)
-        tries, chosen = [asyncio.create_task(self._open(plain, peer))], None
+        tries, chosen = [asyncio.create_task(self.open(plain, peer))], None
         try:
             if not (await asyncio.wait(tries, timeout=patience))[0]:
                 tries.append(asyncio.create_task(with_small_packets()))
@@ -67,14 +80,14 @@ class Opener:
                 if not each.cancel() and not each.cancelled() and not each.exception() and each.result() is not chosen:
                     each.result().close()
 
-    async def _open(self, plain: socket.socket, expected: str | None) -> ssl.SSLSocket:
-        sock = await shake_hands(self._client if expected else self._server, plain, server_side=not expected)
+    async def open(self, plain: socket.socket, expected: str | None, *, is_client: bool = True) -> ssl.SSLSocket:
+        sock = await shake_hands(self._client if is_client else self._server, plain, server_side=not is_client)
         try:
             is_compatible, name = sock.selected_alpn_protocol() == RELAY_PROTOCOL, peer_name(sock)
             if expected and not (is_compatible and name == expected):
                 raise ConnectionError(f"{name} answered, and is not {expected} speaking {RELAY_PROTOCOL}")
             if is_compatible:
-                for step in (_send_echo, _read_echo) if expected else (_read_echo, _send_echo):
+                for step in (_send_echo, _read_echo) if is_client else (_read_echo, _send_echo):
                     await step(sock)
         except BaseException:
             sock.close()

@@ -10,16 +10,20 @@ import ssl
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 
-from treecast_core.protocol.messages import Addresses
+from treecast_core.protocol.messages import Peer
+from treecast_core.protocol.names import ROOT
 from treecast_core.relay.wire.link import Link, LinkEvents
-from treecast_core.relay.wire.opening import Opener, peer_name
+from treecast_core.relay.wire.opening import Opener
 from treecast_core.system import sockets
 from treecast_core.system.daemon import now
+from treecast_core.system.proxy import Egress
 from treecast_core.system.routes import Route, least_round_trip, smoothed_round_trip, unacknowledged_bytes
-from treecast_core.system.tls import NOT_READY, RELAY_PROTOCOL, Credentials, fingerprint
+from treecast_core.system.tls import NOT_READY, RELAY_PROTOCOL, fingerprint, peer_name
 
 HANDSHAKE_SECONDS = 10
+PUNCH_SECONDS = 4  # Time for TCP to send its first packet three times.
 UNSENT_BYTES = 24 << 10  # The kernel may hold this much that it has not sent; the rest waits with us.
 TCP_NOTSENT_LOWAT = 25  # Some builds of Python, such as conda-forge's, lack the name.
 READS_PER_TURN = 32
@@ -106,40 +110,52 @@ class TlsLink(Link):
 
 class TlsTransport:
     def __init__(
-        self, credentials: Credentials, listener: socket.socket, max_handshakes: int, is_local: Callable[[], bool]
+        self,
+        opener: Opener,
+        port: int,
+        incoming: sockets.Incoming,
+        max_handshakes: int,
+        is_local: Callable[[], bool],
+        egress: Egress | None = None,
     ) -> None:
-        self.port: int = listener.getsockname()[1]
-        self._opener = Opener(credentials)
-        self._listener, self._max_handshakes = listener, max_handshakes
+        self.port, self._egress = port, egress
+        self._opener = opener
+        self._incoming, self._max_handshakes = incoming, max_handshakes
         self._is_local = is_local  # Whether the whole fleet is on this machine, so that loopback may be dialled.
 
     async def serve(self, events: LinkEvents) -> None:
-        with self._listener:
-            async with asyncio.TaskGroup() as tasks:
-                await self._accept_all(events, tasks)
-
-    async def _accept_all(self, events: LinkEvents, tasks: asyncio.TaskGroup) -> None:
-        shaking: dict[asyncio.Task[None], None] = {}
-        while True:
-            sock = await sockets.accept(self._listener)
-            if len(shaking) >= self._max_handshakes:  # Silent strangers must not keep the fleet out.
-                oldest = next(iter(shaking))
-                oldest.cancel()
-                del shaking[oldest]
-            task = tasks.create_task(self._accept(events, sock))
-            shaking[task] = None
-            task.add_done_callback(lambda done: shaking.pop(done, None))
-            await asyncio.sleep(0)
+        await sockets.greet_each(self._incoming, partial(self._accept, events), self._max_handshakes)
 
     async def _accept(self, events: LinkEvents, sock: socket.socket) -> None:
         with suppress(OSError):
             async with asyncio.timeout(HANDSHAKE_SECONDS):
                 self._start_link(events, await self._opener.accept(sock), dialled=False)
 
-    async def dial(self, events: LinkEvents, peer: str, addresses: Addresses) -> Link:
-        async with sockets.answer_within(HANDSHAKE_SECONDS):
-            candidates = await sockets.resolve_claims(addresses, loopback=self._is_local())
-            return self._start_link(events, await self._opener.dial(peer, candidates), dialled=True)
+    async def dial(self, events: LinkEvents, peer: Peer, ip_version: int = 0) -> Link:
+        if peer.id == ROOT and self._egress and self._egress.used:
+            return await self._dial_by_proxy(events, peer, self._egress)
+        is_mutual = peer.punch and peer.id != ROOT
+        async with sockets.answer_within(PUNCH_SECONDS if is_mutual else HANDSHAKE_SECONDS):
+            found = await sockets.resolve_claims(peer.addresses, loopback=self._is_local())
+            if not (candidates := [each for each in found if ip_version in (0, sockets.ip_version(str(each[4][0])))]):
+                raise OSError(f"it has no IPv{ip_version} address")
+            plain = await sockets.connect(candidates, from_port=self.port) if peer.punch else None
+            if plain and is_mutual:
+                sock = await self._opener.meet(plain, peer.id)
+            else:
+                sock = await self._opener.dial(peer.id, candidates, plain)
+            return self._start_link(events, sock, dialled=True)
+
+    async def _dial_by_proxy(self, events: LinkEvents, peer: Peer, egress: Egress) -> Link:
+        failure = OSError("it has no address")
+        for address in peer.addresses:
+            try:
+                async with sockets.answer_within(2 * HANDSHAKE_SECONDS):
+                    plain = await egress.connect(address, HANDSHAKE_SECONDS / 2)
+                    return self._start_link(events, await self._opener.open(plain, peer.id), dialled=True)
+            except OSError as error:
+                failure = error
+        raise failure
 
     def _start_link(self, events: LinkEvents, sock: ssl.SSLSocket, *, dialled: bool) -> Link:
         try:

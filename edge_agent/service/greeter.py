@@ -1,0 +1,57 @@
+"""Dials the root from our listening port, which shows it our public address and whether our router keeps ports."""
+
+import asyncio
+import random
+from collections.abc import Callable
+from contextlib import suppress
+
+from edge_agent.service.location import Location
+from treecast_core.protocol.messages import Addresses, Peer
+from treecast_core.protocol.names import ROOT
+from treecast_core.relay.links import LinkPool
+from treecast_core.relay.wire.frames import Hello
+from treecast_core.system.daemon import wait_for
+from treecast_core.system.sockets import ip_version
+
+SPREAD_SECONDS = 30  # A whole fleet reconnects when the broker restarts.
+MAX_RETRY_SECONDS = 900
+
+
+class Greeter:
+    def __init__(self, links: LinkPool, port: int, root: Callable[[], Addresses]) -> None:
+        self._links, self._port, self._root = links, port, root
+        self._location = self._greeted_from = Location()
+        self._is_due = False
+        self._woken = asyncio.Event()
+
+    def on_connect(self, location: Location) -> None:
+        """Even where nothing has changed here, the router may have a new address."""
+        self._location, self._is_due = location, True
+
+    def on_root_heard(self) -> None:
+        if self._is_due:
+            self._is_due = False
+            self._woken.set()
+
+    async def run(self) -> None:
+        pause: float | None = None
+        while True:
+            await wait_for(self._woken, pause)
+            if self._location == self._greeted_from and await wait_for(self._woken, random.uniform(0, SPREAD_SECONDS)):
+                self._woken.set()
+                continue
+            location = self._location
+            versions = (4,) if location.is_proxied else tuple({ip_version(host) for host, _ in location.addresses})
+            if any(await asyncio.gather(*(self._greet(version, versions) for version in versions))):
+                self._greeted_from, pause = location, None
+            else:
+                pause = min(MAX_RETRY_SECONDS, 2 * (pause or 1))
+
+    async def _greet(self, version: int, versions: tuple[int, ...]) -> bool:
+        """Not every kernel lets a listening port dial."""
+        for punch in (True, False):
+            with suppress(OSError):
+                link = await self._links.connect(Peer(ROOT, self._root(), punch), version)
+                link.send(Hello(self._port if punch else 0, versions))
+                return True
+        return False

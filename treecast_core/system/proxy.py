@@ -1,0 +1,110 @@
+"""Reaches the coordinator through an HTTP proxy. No text made here holds the password."""
+
+import asyncio
+import base64
+import logging
+import os
+import re
+import socket
+from dataclasses import dataclass, field
+from urllib.parse import unquote
+
+from treecast_core.errors import UsageError, printable, reason
+from treecast_core.protocol.messages import Address
+from treecast_core.system import sockets
+
+log = logging.getLogger(__name__)
+
+MAX_ANSWER_BYTES = 16 << 10
+URL = r"(?:http://)?(?:(?P<account>.*)@)?(?:\[(?P<ipv6>[0-9a-f:.]+)\]|(?P<host>[\w.-]+))(?::(?P<port>\d{1,5}))?/?"
+ADVICE = {
+    "407": "it wants another user name or password",
+    "403": "it allows no tunnel there; most allow only port 443, which `treecast init --port 443` uses",
+}
+
+
+class ProxyError(ConnectionError):
+    pass
+
+
+@dataclass(frozen=True)
+class Proxy:
+    address: Address
+    url: str = field(repr=False)
+    account: str = field(repr=False)
+    is_ambient: bool = False  # It comes from the environment, and may not be meant for us.
+
+    @staticmethod
+    def parse(url: str, source: str, *, is_ambient: bool = False) -> "Proxy":
+        """A password may have any characters, escaped or not."""
+        found = re.fullmatch(URL, url := url.strip(), re.ASCII | re.IGNORECASE)
+        if not found or re.match(r"(?!http:)\w+://", url, re.IGNORECASE) or not 0 < int(found["port"] or 80) < 65536:
+            raise UsageError(f"{source} must have the form http://HOST:PORT or http://USER:PASSWORD@HOST:PORT.")
+        return Proxy(
+            (found["ipv6"] or found["host"], int(found["port"] or 80)), url, unquote(found["account"] or ""), is_ambient
+        )
+
+    async def tunnel(self, address: Address, seconds: float) -> socket.socket:
+        lines = [f"CONNECT {sockets.show(address)} HTTP/1.1", f"Host: {sockets.show(address)}"]
+        if self.account:
+            lines.append(f"Proxy-Authorization: Basic {base64.b64encode(self.account.encode()).decode()}")
+        try:
+            with await sockets.connect_for_control(self.address, seconds) as sock:
+                async with sockets.answer_within(2 * seconds):
+                    await asyncio.get_running_loop().sock_sendall(sock, "\r\n".join([*lines, "", ""]).encode())
+                    status = await _read_status(sock)
+                if not status.startswith("2"):
+                    raise ConnectionError(ADVICE.get(status, f"it answered {printable(status)} for that address"))
+                return sock.dup()
+        except OSError as error:
+            raise ProxyError(f"the proxy {sockets.show(self.address)} failed: {reason(error)}") from None
+
+
+async def _read_status(sock: socket.socket) -> str:
+    """In TLS the client speaks first, so nothing follows the answer."""
+    answer = b""
+    while not re.search(rb"\n\r?\n", answer):
+        if len(answer) > MAX_ANSWER_BYTES or not (part := await asyncio.get_running_loop().sock_recv(sock, 4096)):
+            raise ConnectionError("it gave no answer to CONNECT")
+        answer += part
+    return found[1].decode() if (found := re.match(rb"HTTP/\S+ +(\d{3})", answer)) else "nonsense"
+
+
+class Egress:
+    """The way out to the coordinator and the broker."""
+
+    def __init__(self, setting: str = "", source: str = "proxy") -> None:
+        """With no setting, the proxy is $HTTPS_PROXY, except for the hosts in $NO_PROXY."""
+        self.used: Proxy | None = None  # For the last connection.
+        self._proxy = Proxy.parse(setting, source) if setting else _ambient_proxy()
+
+    async def connect(self, address: Address, seconds: float) -> socket.socket:
+        if not (proxy := self.proxy_for(address[0])):
+            self.used = None
+            return await sockets.connect_for_control(address, seconds)
+        try:
+            sock, self.used = await proxy.tunnel(address, seconds), proxy
+        except ProxyError as refusal:
+            if not proxy.is_ambient:
+                raise
+            try:  # Many machines have a proxy only for the web, and it refuses our ports.
+                sock, self.used = await sockets.connect_for_control(address, seconds), None
+            except OSError:
+                raise refusal from None
+        return sock
+
+    def proxy_for(self, host: str) -> Proxy | None:
+        if not (self._proxy and self._proxy.is_ambient):
+            return self._proxy
+        from urllib import request  # It takes 1.7 MiB, which an agent with no proxy saves.
+
+        return None if request.proxy_bypass(host) else self._proxy
+
+
+def _ambient_proxy() -> Proxy | None:
+    try:
+        url = os.environ.get("https_proxy") or os.environ.get("HTTPS_PROXY")
+        return Proxy.parse(url, "$HTTPS_PROXY", is_ambient=True) if url else None
+    except UsageError as error:
+        log.warning("%s It is not used.", error)
+        return None
