@@ -242,8 +242,27 @@ class Net(ExitStack):
         for host in self.hosts:
             lines = [f"addr add 2001:db8::{host + 1}/64 dev eth0 nodad"]
             batch("ip", self.namespace(host), [*lines, f"neigh add {dead} lladdr 02:00:00:00:00:01 dev eth0"])
+        self._give_name(name, dead)
+
+    def name_with_ipv6(self, name):
+        """Host 0, and each host behind a router, gets a public IPv6 address too. The routers drop new connections."""
+        homes = [host for host in self.hosts if self.links[host].router]
+        for host in (0, *homes):
+            routes = [f"route add 2001:db8:{other}::/64 via 2001:db8::{other + 1}" for other in homes if other != host]
+            outside = self.namespace(f"nat{host}" if host else 0)
+            batch("ip", outside, [f"addr add 2001:db8::{host + 1}/64 dev eth0 nodad", *routes])
+        for host in homes:
+            batch("ip", self.namespace(f"nat{host}"), [f"addr add 2001:db8:{host}::1/64 dev lan nodad"])
+            lines = [f"addr add 2001:db8:{host}::2/64 dev eth0 nodad", f"route add ::/0 via 2001:db8:{host}::1"]
+            batch("ip", self.namespace(host), lines)
+            self.run(f"nat{host}", "sysctl", "-qw", "net.ipv6.conf.all.forwarding=1")
+            chain = 'type filter hook forward priority 0; iifname "eth0" ct state new drop;'
+            self.run(f"nat{host}", "nft", "-f", "-", input=f"table ip6 home {{ chain c {{ {chain} }}; }}")
+        self._give_name(name, "2001:db8::1")
+
+    def _give_name(self, name, ipv6):
         self._hosts_file = Path(self.enter_context(tempfile.TemporaryDirectory()), "hosts")
-        self._hosts_file.write_text(f"127.0.0.1 localhost\n{dead} {name}\n{self.ip(0)} {name}\n")
+        self._hosts_file.write_text(f"127.0.0.1 localhost\n{ipv6} {name}\n{self.ip(0)} {name}\n")
 
     def drop(self, match):
         """Packets that fit this nftables match vanish on arrival, with no ICMP."""

@@ -286,8 +286,8 @@ class Coordinator:
 
     def delivery(self, round: int | None = None, *, channel: str | None = None) -> Delivery:
         """A round that has already started, such as before this program was restarted. By default, the latest."""
-        if not isinstance(round, int | None):
-            raise UsageError(f"A round is a number, not {type(round).__name__}.")
+        if round is not None and not (isinstance(round, int) and 0 < round <= 1 << 53):
+            raise UsageError(f"A round is a number from 1 on, not {round!r}.")
         request = control.Recall(round, None if channel is None else check_channel(channel))
         return Delivery(self.folder, client.call(self.folder, request, control.Started), time.monotonic())
 

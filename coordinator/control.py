@@ -1,6 +1,6 @@
 """What commands and the Python API ask of `serve`: one request and one reply on each connection."""
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import msgspec
 
@@ -11,6 +11,8 @@ MAX_REQUEST_BYTES = 16 << 20
 OTHER_RELEASE = (
     "`treecast serve` and this program are of different releases. Restart the one that ran before the upgrade."
 )
+
+RoundNumber = Annotated[int, msgspec.Meta(ge=0, le=1 << 53)]
 
 
 class _Request(msgspec.Struct, tag=True, forbid_unknown_fields=True):
@@ -86,7 +88,7 @@ class RoundProgress(msgspec.Struct):
 class Recall(_Request):
     """A round that has started. With no number, the latest."""
 
-    round: int | None = None
+    round: RoundNumber | None = None
     channel: str | None = None
 
 
@@ -165,7 +167,7 @@ class Look(_Request):
     """For an operator, who has no registry to read."""
 
     at: Literal["round", "rounds", "errors"]
-    round: int | None = None
+    round: RoundNumber | None = None
     channel: str | None = None
 
 

@@ -37,13 +37,17 @@ class CoordinatorSettings(Settings, frozen=True, kw_only=True):
         ports = [
             self.port,
             self.relay_port,
-            self.join_port,
+            self.own_join_port,
             self.metrics_port,
             0 if self.broker.hosts else self.broker.port,
         ]
         for port in ports:
             if port and ports.count(port) > 1:
                 raise UsageError(f"port {port} is given twice. Give each service a port of its own.")
+
+    @property
+    def own_join_port(self) -> int:
+        return 0 if self.join_port == self.port else self.join_port
 
     @property
     def device_port(self) -> int:

@@ -44,11 +44,14 @@ def join(folder: Path, token: str, device: str | None, proxy: str) -> None:
     import asyncio
 
     from edge_agent import join as joining
+    from edge_agent import settings
     from treecast_core.protocol.joining import Token
 
     device = joining.default_id() if device is None else device
     asyncio.run(joining.join(folder, Token.parse(token), device, proxy))
     click.echo(device)
+    if settings.load(folder).proxy:
+        say("The proxy is kept in agent.yaml. If the device moves to another network, remove it there.")
     say(f"Joined. Next:\n  {command_line('treecast-agent', 'run', '--dir', folder)}")
     say(f"or, to run it as a service:\n  {command_line('sudo', 'treecast-agent', 'install', '--dir', folder)}")
 

@@ -81,7 +81,7 @@ async def join(folder: Path, token: Token, device: str, proxy: str = "") -> None
     if not reply.bundle:
         raise (NotNow if reply.try_again else TreecastError)(printable(reply.refusal))
     # A service has another environment than this command.
-    kept = yaml.safe_dump({"proxy": egress.used.url}) if egress.used else ""
+    kept = yaml.safe_dump({"proxy": used.url}) if (used := egress.proxy_for(token.host)) else ""
     write_bundle(folder, replace(reply.bundle, settings=reply.bundle.settings + kept))
 
 

@@ -30,7 +30,7 @@ def server(fast=False):
         delivery = coordinator.publish(
             net.state_dict(),
             channel="digits",
-            sample=min(6, len(coordinator.online())),
+            sample=min(6, len(coordinator.online())) or None,
             metadata={"lr": 0.05 * 0.9**number},
             dtype="bfloat16" if fast else None,
         )

@@ -22,7 +22,7 @@ from treecast_flower.notes import MIN_BYTES, MISSED, RECORD, log
 from treecast_flower.replies import Carried, EarlyMean, Lightened
 
 ASK_SECONDS = 60
-ASK_AGAIN_SECONDS = 600
+ASK_AGAIN_SECONDS = RESEND_SECONDS = 600
 GATHER_SECONDS = 0.5
 MIN_WAIT_SECONDS = 60
 WAIT_FACTOR = 5
@@ -90,9 +90,9 @@ class TreecastGrid(Grid):
         running = [each for each in [sys._getframe(1).f_locals.get("self")] if isinstance(each, Strategy)]
         keys = {strategies.weight_key(each) for each in (self._strategy, *running)}
         ids = self._push(list(messages), keys.pop() if len(keys) == 1 else None)
-        early = self._start_summing(ids)
+        early, deadline = self._start_summing(ids), time.monotonic() + (math.inf if timeout is None else timeout)
         try:
-            return self._complete(messaging.await_replies(self._pull, ids, timeout), early)
+            return self._complete(messaging.await_replies(self._pull, ids, timeout), early, deadline)
         finally:
             for mean in early.values():
                 mean.call_off()
@@ -103,7 +103,7 @@ class TreecastGrid(Grid):
         return self._push(list(messages), None)
 
     def pull_messages(self, message_ids: Iterable[str]) -> Iterable[Message]:
-        return self._complete(self._pull(message_ids), {})
+        return self._complete(self._pull(message_ids), {}, math.inf)
 
     def _push(self, batch: list[Message], weight_key: str | None) -> list[str]:
         carried: list[tuple[Carried, RecordDict]] = []
@@ -151,14 +151,16 @@ class TreecastGrid(Grid):
             arrived.append(reply)
         return arrived
 
-    def _complete(self, arrived: list[Message], early: dict[int, EarlyMean]) -> list[Message]:
+    def _complete(self, arrived: list[Message], early: dict[int, EarlyMean], deadline: float) -> list[Message]:
         lightened = [
             Lightened(reply, note, carried)
             for reply in arrived
             if (carried := self._forget(reply.metadata.reply_to_message_id))
             if isinstance(note := notes.read(reply), notes.Replied)
         ]
-        return replies.complete(self._grid, arrived, lightened, early)
+        return replies.complete(
+            self._grid, arrived, lightened, early, min(RESEND_SECONDS, max(ASK_SECONDS, deadline - time.monotonic()))
+        )
 
     def _forget(self, message_id: str) -> Carried | None:
         self._resent.pop(message_id, None)

@@ -16,7 +16,7 @@ from treecast_flower import messaging, naming, notes
 from treecast_flower.notes import UNKNOWN_ERROR, log
 
 STALL_SECONDS = 45
-RESEND_SECONDS = 600
+MALFORMED = (ValueError, TypeError, LookupError)  # Nodes choose the names of their arrays.
 
 
 @dataclass(frozen=True)
@@ -81,7 +81,11 @@ class EarlyMean:
 
 
 def complete(
-    grid: Grid, replies: list[Message], lightened: list[Lightened], early: Mapping[int, EarlyMean]
+    grid: Grid,
+    replies: list[Message],
+    lightened: list[Lightened],
+    early: Mapping[int, EarlyMean],
+    resend_seconds: float,
 ) -> list[Message]:
     """`early` is by round. A reply whose arrays come in neither way becomes an error."""
     rounds: dict[int, dict[str, Lightened]] = {}
@@ -92,11 +96,11 @@ def complete(
         try:
             is_summed = first.note.weight_key is not None
             missing = _average(first, group, early.get(number)) if is_summed else _collect(first.delivery, group)
-        except (TreecastError, OSError) as error:
+        except (TreecastError, OSError, *MALFORMED) as error:
             missing = dict.fromkeys(group, str(error))
         for device, why in missing.items():
             log.warning("treecast: the reply of %s comes through Flower: %s", device, why)
-    lost = _ask_again(grid, [each for each in lightened if notes.read(each.reply)])
+    lost = _ask_again(grid, [each for each in lightened if notes.read(each.reply)], resend_seconds)
     return [lost.get(id(reply), reply) for reply in replies]
 
 
@@ -123,19 +127,19 @@ def _collect(delivery: Delivery, group: Mapping[str, Lightened]) -> Mapping[str,
         for device, path in replies.files.items():
             try:
                 group[device].restore(naming.to_records(files.load(path), group[device].note.records))
-            except (TreecastError, ValueError, TypeError, LookupError) as error:
+            except (TreecastError, *MALFORMED) as error:
                 missing[device] = f"its arrays are malformed: {error}"
     log.info("treecast: round %d brought %d replies as they are", replies.round, len(replies.files))
     return missing
 
 
-def _ask_again(grid: Grid, lacking: list[Lightened]) -> dict[int, Message]:
+def _ask_again(grid: Grid, lacking: list[Lightened], seconds: float) -> dict[int, Message]:
     """Returns an error for each reply that it could not complete, by the reply's `id`."""
     questions = [
         messaging.like(each.carried.whole, notes.alone(notes.SendAgain(each.carried.note, each.note.records)))
         for each in lacking
     ]
-    answers, errors = messaging.ask(grid, questions, RESEND_SECONDS), {}
+    answers, errors = messaging.ask(grid, questions, seconds), {}
     for each in lacking:
         if (answer := answers.get(each.reply.metadata.src_node_id)) and answer.has_content():
             each.restore(answer.content.array_records)

@@ -138,14 +138,16 @@ class Admin:
             Signer.load(self._folder).rotated().save(self._folder)
 
     def new_token(self, seconds: float, description: Enrolment) -> tuple[str, Token]:
-        if not (port := self._settings.port or self._settings.join_port):
+        if not self._settings.join_port:
             raise UsageError(f"Joining is off. Set join_port in {self._folder / settings.SETTINGS_FILE}.")
         secret = os.urandom(16)
         self._registry.add_token(
             TokenRecord(token_id(secret), sha256(secret).digest(), time.time() + seconds, description)
         )
         pin = settings.credentials(self._folder).fingerprint()
-        return token_id(secret), Token(self._settings.host, port, pin, secret)
+        return token_id(secret), Token(
+            self._settings.host, self._settings.port or self._settings.join_port, pin, secret
+        )
 
     def tokens(self) -> list[TokenRecord]:
         return [token for token in self._registry.tokens() if token.expires > time.time()]

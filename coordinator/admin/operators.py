@@ -4,8 +4,11 @@ The fleet's authority has no part in it, so no broker or device takes an operato
 """
 
 import os
-import ssl
+from contextlib import suppress
 from pathlib import Path
+
+from cryptography import x509
+from cryptography.hazmat.primitives.serialization import Encoding
 
 from coordinator import settings
 from coordinator.admin.authority import pem, self_signed
@@ -22,7 +25,13 @@ def _home(folder: Path) -> Path:
 
 
 def certificates(folder: Path) -> dict[str, bytes]:
-    return {path.stem: ssl.PEM_cert_to_DER_cert(path.read_text()) for path in sorted(_home(folder).glob("*.crt"))}
+    """A damaged one is empty. It matches nobody, and can be revoked."""
+    found = {}
+    for path in sorted(_home(folder).glob("*.crt")):
+        found[path.stem] = b""
+        with suppress(ValueError, FileNotFoundError):
+            found[path.stem] = x509.load_pem_x509_certificate(path.read_bytes()).public_bytes(Encoding.DER)
+    return found
 
 
 def add(folder: Path, name: str, out: Path) -> None:

@@ -228,6 +228,9 @@ class Device:
         for way in facts.ways.values() if len(facts.unpunchable) == MAX_UNPUNCHABLE else ():
             way.punches = False
 
+    def forget_failed_punches(self) -> None:
+        self.facts.unpunchable = []
+
     def note_traffic(self, traffic: Traffic, fleet_rate: float) -> bool:
         """Returns whether its downlink has turned out to be slow."""
         facts, had_ample_downlink = self.facts, self.facts.down.rate is None

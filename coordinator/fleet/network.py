@@ -11,7 +11,7 @@ from coordinator.fleet.blame import MAX_COMPLAINTS, Blame
 from coordinator.fleet.device import ENOUGH_ACCUSERS, Device
 from coordinator.fleet.fleet import Fleet
 from coordinator.fleet.reach import Reach, reach
-from coordinator.planning.model import Network, Node
+from coordinator.planning.model import Network, Node, same_site
 from coordinator.planning.rates import guess_uplink, rounded
 
 LAN_UP = 6_000_000
@@ -59,8 +59,9 @@ def network_of(
     failed = {
         edge
         for device in present
-        for other in device.facts.unpunchable
-        for edge in ((device.id, other), (other, device.id))
+        for other in filter(None, map(fleet.devices.get, device.facts.unpunchable))
+        if not (device.facts.reachable or other.facts.reachable or same_site(device, other))
+        for edge in ((device.id, other.id), (other.id, device.id))
     }
     round_trips = [device.facts.round_trip for device in present if device.facts.round_trip]
     return Network(root_up, nodes, blame.edges | failed, statistics.median(round_trips or [0]))

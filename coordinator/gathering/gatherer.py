@@ -4,6 +4,7 @@ import asyncio
 import importlib
 import logging
 from collections import Counter
+from functools import partial
 
 from coordinator.control import Gather, Gathered
 from coordinator.fleet.fleet import Fleet
@@ -46,7 +47,9 @@ class Gatherer:
     async def gather(self, request: Gather, live: Round, send: Send) -> Gathered:
         with self._snapshots.pinned(live.config.sha256) as model:
             if not request.is_sum:
-                return await self._run(request, live, Collecting(request, model, self._may_code, send), send)
+                return await self._run(
+                    request, live, Collecting(request, model, partial(self._may_code, len(live.outcomes)), send), send
+                )
             if not model:
                 raise TreecastError(
                     f"The coordinator no longer has the model of round {live.number}, from which the replies are "
@@ -69,9 +72,10 @@ class Gatherer:
         log.info("Round %d: %d replies count, after %.1f s", live.number, record.counted, record.seconds)
         return result
 
-    def _may_code(self, name: str) -> bool:
+    def _may_code(self, recipients: int, name: str) -> bool:
         """Not on a link that is faster than the coder."""
-        facts = device.facts if (device := self._fleet.devices.get(name)) else None
-        return facts is not None and ENCODING_SHARE * facts.coder_speed >= CODER_MARGIN * (
-            facts.up.rate or guess_uplink(self._fleet.known_root_up)
-        )
+        if not (device := self._fleet.devices.get(name)):
+            return False
+        root_up = self._fleet.known_root_up
+        rate = device.facts.up.rate or max(guess_uplink(root_up), root_up / recipients)
+        return ENCODING_SHARE * device.facts.coder_speed >= CODER_MARGIN * rate

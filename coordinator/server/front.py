@@ -11,7 +11,7 @@ HELLO_SECONDS = 10
 MAX_HELLOS = 1024
 MAX_WAITING = 1024
 RECORD_HEAD_BYTES, MAX_RECORD_BYTES = 5, 16 << 10
-PEEK_SECONDS = 0.02
+PEEK_SECONDS = 0.005
 COPY_BYTES = 64 << 10
 ANY_OTHER = ""
 
@@ -42,10 +42,11 @@ class Front:
 
 async def _peek_at_hello(sock: socket.socket) -> bytes:
     await sockets.until_readable(sock)
+    pause = PEEK_SECONDS
     while data := sock.recv(RECORD_HEAD_BYTES + MAX_RECORD_BYTES, socket.MSG_PEEK):
         if len(data) >= RECORD_HEAD_BYTES + min(MAX_RECORD_BYTES, int.from_bytes(data[3:RECORD_HEAD_BYTES])):
             break
-        await asyncio.sleep(PEEK_SECONDS)  # The socket stays readable, so nothing tells when more has come.
+        await asyncio.sleep(pause := 2 * pause)  # The socket stays readable, so nothing tells when more has come.
     return data
 
 
@@ -58,6 +59,7 @@ async def forward(incoming: sockets.Incoming, port: int) -> None:
 
 async def _splice(sock: socket.socket, port: int) -> None:
     with suppress(OSError), ExitStack() as stack:
+        sockets.tune(sock, socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         outer = await asyncio.open_connection(sock=stack.enter_context(sock))
         stack.pop_all()
         stack.enter_context(closing(outer[1]))

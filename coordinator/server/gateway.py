@@ -1,7 +1,10 @@
 """Answers operators on other machines, as `control` answers this one."""
 
 import asyncio
+import errno
 import logging
+import os
+import shutil
 import socket
 import ssl
 import tempfile
@@ -76,7 +79,7 @@ class Gateway:
             await sockets.greet_each(incoming, self._greet, MAX_HANDSHAKES)
 
     def _context(self) -> ssl.SSLContext:
-        known = list(operators.certificates(self._folder).values())
+        known = list(filter(None, operators.certificates(self._folder).values()))
         if not self._trusted or self._trusted[0] != known:
             self._trusted = known, settings.credentials(self._folder).operator_context(known)
         return self._trusted[1]
@@ -121,15 +124,17 @@ class Gateway:
         if not isinstance(request, control.Publish):
             return await self._handle(request, None, send)
         with tempfile.TemporaryFile(dir=self._folder / snapshots.FOLDER, prefix="new-") as body:
-            await _receive(connection, body)
+            await _receive(connection, body, self._folder / snapshots.FOLDER)
             return await self._handle(request, body.fileno(), send)
 
 
-async def _receive(connection: _Connection, body: BinaryIO) -> None:
+async def _receive(connection: _Connection, body: BinaryIO, home: Path) -> None:
     """After a failure it reads on, since the operator listens only once it has sent everything."""
     failure = ""
     while block := await connection.read_block(BLOCK_BYTES):
         try:
+            if shutil.disk_usage(home).free < body.tell() + snapshots.HEADROOM_BYTES:  # It is to be copied once more.
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
             if not failure:
                 await in_thread(body.write, block)
         except OSError as error:

@@ -56,11 +56,10 @@ async def serve(folder: Path, *, run_broker: bool) -> None:
         transport = TlsTransport(
             Opener(credentials), chosen.device_port, front.line_for(ANY_OTHER), MAX_HANDSHAKES, lambda: is_local
         )
-        listeners = [
-            (stack.enter_context(sockets.listen(port, f"{key} in {where}")), only)
-            for key, only in (("port", None), ("relay_port", None), ("join_port", JOIN_PROTOCOL))
-            if (port := getattr(chosen, key))
-        ]
+        ports = {"port": chosen.port, "relay_port": chosen.relay_port, "join_port": chosen.own_join_port}
+        listeners = {
+            key: stack.enter_context(sockets.listen(port, f"{key} in {where}")) for key, port in ports.items() if port
+        }
         if own_broker:
             await own_broker.start()
         storage = Storage(folder, registry, registry_disk, reader, model_disk)
@@ -112,12 +111,12 @@ async def serve(folder: Path, *, run_broker: bool) -> None:
             tasks.create_task(service.run())
             if own_broker:
                 tasks.create_task(own_broker.supervise())
-            if chosen.port or chosen.join_port:
+            if chosen.join_port:
                 membership, joining = service.membership, front.line_for(JOIN_PROTOCOL)
                 tasks.create_task(join.serve(folder, joining, membership.on_joined, membership.on_id_taken))
             if chosen.port and not chosen.broker.hosts:
                 tasks.create_task(forward(front.line_for(BROKER_PROTOCOL), chosen.broker.port))
             tasks.create_task(Gateway(folder, handle).serve(front.line_for(OPERATOR_PROTOCOL)))
-            for listener, only in listeners:
-                tasks.create_task(front.serve(listener, only))
+            for key, listener in listeners.items():
+                tasks.create_task(front.serve(listener, JOIN_PROTOCOL if key == "join_port" else None))
             await control_server.serve(folder, handle, on_ready)

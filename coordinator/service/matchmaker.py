@@ -20,6 +20,7 @@ from treecast_core.system.daemon import now, wait_for
 SETTLE_SECONDS = 0.05  # By then our own dial has shown which devices are simply open.
 TRIAL_SECONDS = 5
 FRESH_SECONDS = 0.3
+FORGET_SECONDS = 6 * 3600  # A failure may have had a passing cause.
 MAX_TRIALS = 3  # With partners that have passed, and as many with those that have not.
 DEVICES_PER_SECOND = 5000
 KNOCKS_PER_SECOND, KNOCK_BURST = 2, 64
@@ -74,9 +75,14 @@ class Matchmaker:
             self._on_changed(device, f"{device.id} cannot link to {other.id}")
 
     async def run(self) -> None:
-        is_trying = False
+        is_trying, forget_at = False, now() + FORGET_SECONDS
         while True:
-            await wait_for(self._woken, TRIAL_SECONDS if is_trying else None)
+            await wait_for(self._woken, TRIAL_SECONDS if is_trying else forget_at - now())
+            if now() >= forget_at:
+                forget_at = now() + FORGET_SECONDS
+                self._trials.clear()
+                for device in self._fleet.devices.values():
+                    device.forget_failed_punches()
             await asyncio.sleep(SETTLE_SECONDS + len(self._fleet.devices) / DEVICES_PER_SECOND)
             is_trying = sum(map(self._start_trials, reach.IP_VERSIONS)) > 0
 
@@ -85,14 +91,18 @@ class Matchmaker:
         able = [each for each in self._fleet.devices.values() if each.online and reach.can_try(each.facts, version)]
         proven = [each for each in able if reach.reach(each.facts, version) is reach.Reach.PUNCHES]
         untried = [each for each in able if reach.reach(each.facts, version) is reach.Reach.DIALS_OUT]
-        is_trying, partners = False, proven or untried
+        is_trying = False
         for device in untried:
+            trials = self._trials[device.id]
+            with_proven = (
+                bool(proven) and trials[version, True] < MAX_TRIALS
+            )  # That they have passed is their own word.
             if now() - self._tried_at.get((device.id, version), -TRIAL_SECONDS) < TRIAL_SECONDS:
                 is_trying = True
-            elif self._trials[device.id][version, bool(proven)] < MAX_TRIALS and (
-                partner := self._partner(device, partners, version)
+            elif trials[version, with_proven] < MAX_TRIALS and (
+                partner := self._partner(device, proven if with_proven else untried, version)
             ):
-                self._trials[device.id][version, bool(proven)] += 1
+                trials[version, with_proven] += 1
                 self._tried_at[device.id, version] = self._last_try = now()
                 is_trying = True
                 for one, other in ((device, partner), (partner, device)):

@@ -65,7 +65,7 @@ def _try(
         ok, text = False, "nothing listens on that port. Is `treecast serve` running?"
     except (OSError, Untrusted) as error:
         ok, text = False, f"no answer on that port ({reason(error)}). Check the route and the firewall"
-    way = f", through the proxy {show(egress.used.address)}" if egress.used else ""
+    way = f", through the proxy {show(proxy.address)}" if (proxy := egress.proxy_for(address[0])) else ""
     return Finding(subject, ok, f"{show(address)}{way}: {text}")
 
 

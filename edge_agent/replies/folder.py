@@ -108,7 +108,7 @@ def locked(folder: Path, *, wait: bool = False) -> Iterator[bool]:
 def clear_drafts(folder: Path) -> None:
     """Those of trainers that were killed. One that lives holds the lock on its draft, from before it writes."""
     for draft in (folder / name for name in names_in(folder) if name.startswith(DRAFT_PREFIX)):
-        with suppress(OSError), locked(draft) as is_abandoned:
+        with suppress(OSError, RecursionError), locked(draft) as is_abandoned:
             if is_abandoned and names_in(draft):
                 remove(draft)
 
@@ -119,7 +119,8 @@ def open_bell(folder: Path) -> int:
     remove(folder / BELL)
     os.mkfifo(folder / BELL)
     fd = os.open(folder / BELL, os.O_RDWR | os.O_NONBLOCK | os.O_NOFOLLOW)
-    set_mode(fd, 0o660)
+    if stat.S_ISFIFO(os.fstat(fd).st_mode):
+        set_mode(fd, 0o660)
     return fd
 
 

@@ -10,10 +10,12 @@ from treecast_core.protocol.messages import Addresses, Peer
 from treecast_core.protocol.names import ROOT
 from treecast_core.relay.links import LinkPool
 from treecast_core.relay.wire.frames import Hello
+from treecast_core.relay.wire.link import Link
 from treecast_core.system.daemon import wait_for
 from treecast_core.system.sockets import ip_version
 
 SPREAD_SECONDS = 30  # A whole fleet reconnects when the broker restarts.
+CONFIRM_SECONDS = 20  # A link that leads nowhere has ended by then.
 MAX_RETRY_SECONDS = 900
 
 
@@ -21,6 +23,7 @@ class Greeter:
     def __init__(self, links: LinkPool, port: int, root: Callable[[], Addresses]) -> None:
         self._links, self._port, self._root = links, port, root
         self._location = self._greeted_from = Location()
+        self._own_links: dict[int, Link] = {}  # By version of IP.
         self._is_due = False
         self._woken = asyncio.Event()
 
@@ -48,10 +51,16 @@ class Greeter:
                 pause = min(MAX_RETRY_SECONDS, 2 * (pause or 1))
 
     async def _greet(self, version: int, versions: tuple[int, ...]) -> bool:
-        """Not every kernel lets a listening port dial."""
-        for punch in (True, False):
-            with suppress(OSError):
-                link = await self._links.connect(Peer(ROOT, self._root(), punch), version)
-                link.send(Hello(self._port if punch else 0, versions))
+        """Only one link can lead from our port to the root's. If it still works, our public address is as it was."""
+        if (link := self._own_links.get(version)) and not link.closed:
+            link.send(Hello(self._port, versions))
+            await asyncio.sleep(CONFIRM_SECONDS)
+            if not link.closed:
                 return True
+        with suppress(OSError):
+            link = self._own_links[version] = await self._links.connect(Peer(ROOT, self._root(), punch=True), version)
+            link.send(Hello(self._port, versions))
+            return True
+        with suppress(OSError):  # Not every kernel lets a listening port dial, and the root must still see our address.
+            await self._links.connect(Peer(ROOT, self._root()), version)
         return False

@@ -31,7 +31,6 @@ from treecast_core.system.proxy import Egress
 log = logging.getLogger(__name__)
 
 MAX_HANDSHAKES = 64
-LOOPBACK_NAMES = ("localhost", "127.0.0.1", "::1")
 TOKEN_FILE = "token"
 
 
@@ -48,17 +47,17 @@ async def serve(folder: Path) -> None:
 
         def is_local() -> bool:
             """A proxy on this machine may lead anywhere."""
-            if egress.used:
-                return chosen.coordinator in LOOPBACK_NAMES
+            if egress.proxy_for(chosen.coordinator):
+                return chosen.coordinator in sockets.LOOPBACK_NAMES
             return not broker.local_host or sockets.parse_ip(broker.local_host).is_loopback
 
         def locate() -> location.Location:
             announced = chosen.announced(transport.port)
             addresses = location.addresses(broker.local_host, transport.port, announced, is_local=is_local())
             lan = b"" if is_local() else location.lan_fingerprint()
-            if egress.used and not lan:
-                lan = location.proxy_fingerprint(egress.used.address, addresses)
-            return location.Location(addresses, lan, egress.used is not None)
+            if (proxy := egress.proxy_for(chosen.coordinator)) and not lan:
+                lan = location.proxy_fingerprint(proxy.address, addresses)
+            return location.Location(addresses, lan, proxy is not None)
 
         transport = TlsTransport(
             Opener(credentials, chosen.id),

@@ -51,6 +51,9 @@ def test_status_tells_each_kind_and_the_coordinator_remembers_it(tmp_path, simul
     async def steps():
         async with fleet.started():
             await asyncio.sleep(30)
+            fleet.broker.crash()
+            fleet.broker.up = True
+            await asyncio.sleep(80)
             await fleet.kill(ROOT)
             fleet.start(ROOT)
             return [(view.nat, view.punches) for view in fleet.service.describe().devices]

@@ -1,6 +1,7 @@
 """A clock, disks, a network and a broker that exist only in memory, for the production code to run on."""
 
 import asyncio
+import errno
 import random
 import selectors
 from collections import deque
@@ -130,6 +131,10 @@ class Host:
             if link := await self._punch(other):
                 return link
             is_shut = False
+        if peer.punch and any(
+            link.is_from_own_port and link.peer == peer.id and not link.closed for link in self.links
+        ):
+            raise OSError(errno.EADDRNOTAVAIL, "both ports are those of an open connection")
         await asyncio.sleep(2 * round_trip)
         if not (peer.addresses and self.plugged and other.plugged) or is_shut:
             await asyncio.sleep(10)
@@ -138,7 +143,7 @@ class Host:
             raise ConnectionRefusedError
         near = FakeLink(events, self, other, round_trip, dialled=True)
         far = FakeLink(other.events, other, self, round_trip, dialled=False)
-        near.twin, far.twin = far, near
+        near.twin, far.twin, near.is_from_own_port = far, near, peer.punch
         if self.hidden and not (peer.punch and self.router != "strict"):
             far.remote = self.name, 50_000
         for link in (far, near):
@@ -170,6 +175,8 @@ class Host:
 
 
 class FakeLink(Link):
+    is_from_own_port = False
+
     def __init__(self, events, host, other, round_trip, dialled):
         super().__init__(events, other.name, other.certificate, round_trip, dialled=dialled)
         self.remote, self._host, self._other = (other.name, other.port), host, other

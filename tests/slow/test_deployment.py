@@ -191,7 +191,7 @@ def test_on_model_has_what_a_trainer_needs_and_no_key(machine):
     assert {"treecast-trainer", "video"} <= set(groups.split())
     assert {"/var/lib/treecast-trainer", "a camera", "has a network", "reads models"} <= set(seen)
     assert not {"reads device.key", "reads agent.yaml", "reads token", "reads state"} & set(seen)
-    assert not [line for line in seen if line.startswith("writes")]
+    assert [line for line in seen if line.startswith("writes")] == ["writes replies"]
     assert "the trainer speaks" in machine.run("journalctl -u treecast-agent -o cat")
 
     publish("bad")
@@ -283,3 +283,35 @@ def test_unfit_folders_are_refused_whole_and_a_disk_on_models_is_used_and_kept(m
     machine.run(f"{inside} touch /var/lib/treecast-agent/models/kept")
     assert "Kept /var/lib/treecast-agent/models" in machine.run("treecast-agent uninstall --purge 2>&1")
     assert machine.run("find /var/lib/treecast-agent -type f") == "/var/lib/treecast-agent/models/kept\n"
+
+
+REPLYING = """
+import os
+from edge_agent import Models
+model = (models := Models()).wait_for(os.environ["TREECAST_SHA256"])
+models.reply(model, {name: values + 1 for name, values in model.arrays().items()}, weight=3)
+"""
+AVERAGING = """
+import numpy
+from coordinator import Coordinator
+print(Coordinator("/tmp/laptop").publish({"w": numpy.zeros(100_000, "f4")}).average(timeout=60).arrays["w"].mean())
+"""
+
+
+def test_on_port_443_a_trainer_replies_through_hardened_services_to_an_operator(machine):
+    machine.write("/opt/replying.py", REPLYING)
+    machine.write("/opt/averaging.py", AVERAGING)
+    machine.run(
+        """umask 077; treecast init --host models.example.org --port 443; treecast install
+        treecast-agent join --id pi "$(treecast token)"
+        echo 'on_model: [/opt/treecast/bin/python, /opt/replying.py]' >> /var/lib/treecast-agent/agent.yaml
+        treecast-agent install
+        useradd researcher; treecast operator laptop --out /tmp/laptop; chown -R researcher /tmp/laptop"""
+    )
+    until(lambda: "1 online" in machine.run("treecast status"))
+
+    for _ in range(2):
+        assert float(machine.run("sudo -u researcher /opt/treecast/bin/python /opt/averaging.py")) == pytest.approx(1)
+
+    assert machine.run("stat -c %U /proc/$(systemctl show -p MainPID --value treecast)") == "treecast\n"
+    until(lambda: machine.run("stat -c %s /var/lib/treecast-agent/replies/1-*") == "0\n")

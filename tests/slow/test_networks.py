@@ -1,6 +1,8 @@
 """The real commands, in network namespaces whose paths are broken as users' paths are."""
 
+import json
 import re
+import subprocess
 import time
 
 import pytest
@@ -139,3 +141,36 @@ def test_a_fleet_works_with_ipv6_turned_off(tmp_path):
         fleet = joined(net, tmp_path, "server.test")
 
         deliver(fleet, fleet.random_file(100e3))
+
+
+@pytest.mark.parametrize("router", ["home", "strict"], ids=["by IPv4", "by IPv6 beside a strict NAT"])
+def test_devices_behind_routers_feed_each_other(router, tmp_path):
+    with Net([Link(10), *[Link(10, router=router)] * 5]) as net:
+        if router == "strict":
+            net.name_with_ipv6("server.test")
+        fleet = joined(net, tmp_path, "server.test" if router == "strict" else net.ip(0))
+        until(lambda: all(device["punches"] for device in json.loads(fleet.cli("status", "--json"))["devices"]))
+        before = net.sent(0)
+
+        deliver(fleet, fleet.random_file(2e6))
+
+        assert net.sent(0) - before < 2.6e6
+        assert "links to others through it" in check(fleet, 1)
+
+
+def test_devices_behind_one_proxy_share_chunks_on_their_lan(tmp_path):
+    with Net([Link(10), *[Link(50, site=1)] * 4], routers=True) as net:
+        (config := tmp_path / "tinyproxy.conf").write_text("Port 3128\nConnectPort 443\nTimeout 600\n")
+        net.spawn("router1", "tinyproxy", "-d", "-c", config, stdout=subprocess.DEVNULL)
+        for host in net.hosts[1:]:
+            net.run(host, "ip", "route", "del", "default")
+        with running(net, settings=lambda _: "proxy: http://192.168.1.1:3128\n", init=("--port", 443)) as fleet:
+            until(
+                lambda: {device["nat"] for device in json.loads(fleet.cli("status", "--json"))["devices"]} == {"proxy"}
+            )
+            until(lambda: all(device["site"] for device in json.loads(fleet.cli("status", "--json"))["devices"]))
+            before = net.into_site(1)
+
+            deliver(fleet, fleet.random_file(2e6))
+
+            assert net.into_site(1) - before < 2.4e6

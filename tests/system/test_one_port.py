@@ -29,7 +29,7 @@ main()
 
 
 def test_joining_the_broker_and_chunks_share_one_port(make_fleet):
-    fleet = make_fleet(1, supervised=True, port=free_port(), relay_port=0, join_port=0)
+    fleet = make_fleet(1, supervised=True, port=(one := free_port()), relay_port=0, join_port=one)
     port = fleet.settings.port
     with socket.create_connection(("127.0.0.1", port)), socket.create_connection(("127.0.0.1", port)) as stranger:
         stranger.sendall(b"GET / HTTP/1.1\r\n\r\n")
@@ -62,7 +62,7 @@ def test_joining_the_broker_and_chunks_share_one_port(make_fleet):
 def test_init_with_one_port_turns_the_others_off_and_an_old_fleet_can_add_one(make_fleet, tmp_path):
     run("treecast", "init", "--dir", tmp_path / "new", "--host", "example.org", "--port", 443)
     chosen = settings.load(tmp_path / "new")
-    assert (chosen.port, chosen.relay_port, chosen.join_port) == (443, 0, 0)
+    assert (chosen.port, chosen.relay_port, chosen.join_port) == (443, 0, 443)
 
     fleet = make_fleet(1, start=False)
     path, port = fleet.folder / "coordinator.yaml", free_port()
@@ -123,6 +123,7 @@ def test_a_revoked_operator_and_a_device_are_refused(make_fleet):
     for name in ("laptop", "stolen"):
         fleet.cli("operator", name, "--out", fleet.home / name)
     assert fleet.cli("operator").stdout.split() == ["laptop", "stolen"]
+    (fleet.folder / "keys/operators/damaged.crt").write_text("half a certif")
     device, coordinator = device_credentials(fleet.home / "d1"), Coordinator(fleet.home / "laptop")
     for source, name in ((device.key, "operator.key"), (device.certificate, "operator.crt")):
         (fleet.home / "stolen/keys" / name).write_bytes(source.read_bytes())

@@ -16,7 +16,7 @@ PASSWORD = "s3cret-word"
 
 @pytest.fixture
 def fleet(make_fleet):
-    fleet = make_fleet(1, supervised=True, port=free_port(), relay_port=0, join_port=0)
+    fleet = make_fleet(1, supervised=True, port=(one := free_port()), relay_port=0, join_port=one)
     fleet.proxy = f"127.0.0.1:{(port := free_port())}"
     lines = (
         f"Port {port}",

@@ -5,9 +5,10 @@ import shutil
 import tarfile
 from pathlib import Path
 
+import pytest
 import yaml
 
-from coordinator import history
+from coordinator import Coordinator, history
 from coordinator.admin import mosquitto
 from coordinator.settings import load
 from edge_agent import settings as agent_settings
@@ -94,3 +95,15 @@ def test_a_fleet_in_format_2_opens_whole_and_carries_on(make_fleet):
     result = fleet.send(write_tree(fleet.home / "next", tree | {"sub/weights": second}), ["d1"], channel="net")
     assert (result.round, result.wire_bytes < 0.6 * len(second)) == (5, True)
     assert fleet.send(third, ["d1"]).wire_bytes < 0.6 * len(third)
+
+
+def test_a_stored_reply_and_an_operator_carry_on(make_fleet):
+    fleet = stored_fleet(make_fleet, "format-2-replies.tar.gz").start()
+    (fleet.home / "laptop/operator.yaml").write_text(
+        f"coordinator: 127.0.0.1\ncoordinator_port: {fleet.settings.relay_port}"
+    )
+
+    mean = Coordinator(fleet.home / "laptop").delivery(1).average(timeout=60)
+
+    assert (mean.weights, mean.metrics, list(mean.arrays)) == ({"d1": 3}, {"d1": {"loss": 0.5}}, ["w", "steps"])
+    assert (mean.arrays["w"], mean.arrays["steps"]) == (pytest.approx([1.5, -2]), 8)

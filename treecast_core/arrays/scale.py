@@ -75,18 +75,23 @@ class GroupSurvey:
         spread, slack = self._spread * (1 + 1e-9), 2 * self.members  # Rounding may add a step at either end.
         asked = MAX_WIDTH if bits is None else max(bits, math.ceil(math.log2(LEAST_LEVELS * self.members)))
         widest = np.where(self._is_float, asked, MAX_WIDTH)
-        usual_weight = math.floor(math.log2(self._weight / self.members))  # Coarse, since every member can tell it.
+        usual_weight = math.log2(self._weight / self.members)
         enough = np.where(
             self._is_float,
             np.floor(self._magnitude + PER_DOUBLING * (FLOAT_STEP + usual_weight)),
-            PER_DOUBLING * (INTEGER_STEP + usual_weight),
+            PER_DOUBLING * math.floor(INTEGER_STEP + usual_weight),
         )
         with np.errstate(divide="ignore"):
-            finest = np.ceil(PER_DOUBLING * (np.log2(spread) - np.log2(np.exp2(widest) - 1 - slack)))
-        step = np.where(self._types == "F64", finest, np.maximum(enough, finest))
+
+            def step_for(width: Rows) -> Rows:
+                return np.asarray(np.ceil(PER_DOUBLING * (np.log2(spread) - np.log2(np.exp2(width) - 1 - slack))))
+
+            needed = np.ceil(np.logaddexp2(np.log2(spread) - enough / PER_DOUBLING, math.log2(slack + 1.001)))
+            width = np.clip(np.where(self._types == "F64", widest, needed), MIN_WIDTH, widest)
+            # A float's step fills its width. That is finer for free, and hides the weights that `enough` would show.
+            step = np.where(self._is_float, step_for(width), np.maximum(enough, step_for(width)))
         rows = np.zeros(len(spread), SCALE)
-        rows["step"] = np.clip(step, PER_DOUBLING * LEAST_STEP, PER_DOUBLING * MOST_STEP)
-        needed = np.ceil(np.log2(spread / sizes(rows["step"]) + slack + 1))
-        rows["width"] = np.where(spread > 0, np.clip(needed, MIN_WIDTH, MAX_WIDTH), 0)
+        rows["step"] = np.where(spread > 0, np.clip(step, PER_DOUBLING * LEAST_STEP, PER_DOUBLING * MOST_STEP), 0)
+        rows["width"] = np.where(spread > 0, width, 0)
         rows["has_mask"] = self._replaces
         return rows

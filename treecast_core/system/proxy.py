@@ -6,6 +6,7 @@ import logging
 import os
 import re
 import socket
+from contextlib import suppress
 from dataclasses import dataclass, field
 from urllib.parse import unquote
 
@@ -75,30 +76,34 @@ class Egress:
 
     def __init__(self, setting: str = "", source: str = "proxy") -> None:
         """With no setting, the proxy is $HTTPS_PROXY, except for the hosts in $NO_PROXY."""
-        self.used: Proxy | None = None  # For the last connection.
         self._proxy = Proxy.parse(setting, source) if setting else _ambient_proxy()
+        self._direct: set[str] = set()  # Hosts that answered without the environment's proxy, after it had failed.
 
     async def connect(self, address: Address, seconds: float) -> socket.socket:
-        if not (proxy := self.proxy_for(address[0])):
-            self.used = None
-            return await sockets.connect_for_control(address, seconds)
-        try:
-            sock, self.used = await proxy.tunnel(address, seconds), proxy
-        except ProxyError as refusal:
-            if not proxy.is_ambient:
-                raise
-            try:  # Many machines have a proxy only for the web, and it refuses our ports.
-                sock, self.used = await sockets.connect_for_control(address, seconds), None
+        host = address[0]
+        if not (proxy := self.proxy_for(host)):
+            try:
+                return await sockets.connect_for_control(address, seconds)
             except OSError:
-                raise refusal from None
-        return sock
+                self._direct.discard(host)
+                raise
+        try:
+            return await proxy.tunnel(address, seconds)
+        except ProxyError:
+            if proxy.is_ambient:  # Many machines have a proxy only for the web, and it refuses our ports.
+                with suppress(OSError):
+                    sock = await sockets.connect_for_control(address, seconds)
+                    self._direct.add(host)
+                    return sock
+            raise
 
     def proxy_for(self, host: str) -> Proxy | None:
-        if not (self._proxy and self._proxy.is_ambient):
-            return self._proxy
+        if not ((proxy := self._proxy) and proxy.is_ambient):
+            return proxy
         from urllib import request  # It takes 1.7 MiB, which an agent with no proxy saves.
 
-        return None if request.proxy_bypass(host) else self._proxy
+        is_ours = host in sockets.LOOPBACK_NAMES and proxy.address[0] not in sockets.LOOPBACK_NAMES
+        return None if is_ours or host in self._direct or request.proxy_bypass(host) else proxy
 
 
 def _ambient_proxy() -> Proxy | None:

@@ -14,6 +14,7 @@ import aiohappyeyeballs
 from treecast_core.errors import Untrusted, UsageError, reason
 from treecast_core.protocol.messages import Address
 
+LOOPBACK_NAMES = ("localhost", "127.0.0.1", "::1")
 NEXT_ADDRESS_SECONDS = 0.25
 SLOW_NAME_SECONDS = 2
 TCP_MAXSEG = 2  # Builds of Python differ in which options they name.

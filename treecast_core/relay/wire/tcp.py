@@ -132,7 +132,7 @@ class TlsTransport:
                 self._start_link(events, await self._opener.accept(sock), dialled=False)
 
     async def dial(self, events: LinkEvents, peer: Peer, ip_version: int = 0) -> Link:
-        if peer.id == ROOT and self._egress and self._egress.used:
+        if peer.id == ROOT and self._egress and any(self._egress.proxy_for(host) for host, _ in peer.addresses):
             return await self._dial_by_proxy(events, peer, self._egress)
         is_mutual = peer.punch and peer.id != ROOT
         async with sockets.answer_within(PUNCH_SECONDS if is_mutual else HANDSHAKE_SECONDS):
