@@ -4,12 +4,13 @@ import json
 import math
 import time
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
 from coordinator import client, control, fetching, submission
-from treecast_core.errors import UsageError
+from treecast_core.errors import TreecastError, UsageError
 from treecast_core.protocol.names import DEFAULT_CHANNEL, check_channel
 from treecast_core.system.files import COORDINATOR, Payload, StrPath
 
@@ -153,7 +154,9 @@ class Delivery:
         request = self._request(quorum, grace, timeout, devices, max_bytes, is_sum=True, bits=bits)
         with fetching.mean_file(out) as sink:
             gathered = self._gather(request, sink, on_progress)
-            return Mean(**vars(gathered), arrays=sink.deliver(self._restore))
+            mean = Mean(**vars(gathered), arrays=sink.deliver(self._restore))
+        self._acknowledge(mean)
+        return mean
 
     def collect(
         self,
@@ -167,12 +170,14 @@ class Delivery:
         on_progress: Callable[[ReplyProgress], object] | None = None,
     ) -> Replies:
         """Fetches each reply as it is, into `folder`. It returns when `average` would, and resumes an earlier call."""
-        request, sink = (
-            self._request(quorum, grace, timeout, devices, max_bytes, is_sum=False),
-            fetching.CopiesFolder(folder, self.round),
-        )
-        gathered = self._gather(request, sink, on_progress)
-        return Replies(**vars(gathered), files=sink.deliver())
+        request = self._request(quorum, grace, timeout, devices, max_bytes, is_sum=False)
+        gathered = self._gather(request, sink := fetching.CopiesFolder(folder, self.round), on_progress)
+        self._acknowledge(replies := Replies(**vars(gathered), files=sink.deliver()))
+        return replies
+
+    def _acknowledge(self, stored: _Gathered) -> None:
+        with suppress(TreecastError):  # The devices then only keep their replies for longer.
+            client.call(self._folder, control.Acknowledge(stored.round, frozenset(stored.weights)), bool)
 
     def _request(
         self,

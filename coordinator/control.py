@@ -36,7 +36,7 @@ class Selection(msgspec.Struct, frozen=True):
         return self.labels <= other.labels and all(not ours or (theirs and theirs <= ours) for ours, theirs in pairs)
 
 
-class Publish(_Request, tag="Start"):
+class Publish(_Request, tag="Start"):  # Releases before 0.5.0 sent other fields as "Publish".
     """The file, or a folder's stream, travels beside it. So `serve` needs no right to read the user's folders."""
 
     name: str
@@ -93,7 +93,7 @@ class Recall(_Request):
 
 
 class Gather(_Request):
-    """For a round's replies. `Tidings` come before the reply, and hanging up calls it off."""
+    """For a round's replies. Each `GatherUpdate` comes before the reply, and hanging up calls it off."""
 
     round: int
     is_sum: bool
@@ -131,7 +131,7 @@ class Counted(msgspec.Struct, tag=True):
     sha256: bytes
 
 
-Tidings = GatherProgress | Piece | Counted
+GatherUpdate = GatherProgress | Piece | Counted
 
 
 def part_name(file_name: str, sha256: bytes) -> str:
@@ -142,6 +142,13 @@ class Gathered(msgspec.Struct):
     round: int
     missing: dict[str, str]
     wire_bytes: int
+
+
+class Acknowledge(_Request):
+    """The caller has these devices' replies safely, so they may be deleted."""
+
+    round: RoundNumber
+    devices: frozenset[str]
 
 
 class Cancel(_Request):
@@ -234,7 +241,7 @@ class FleetView(msgspec.Struct):
     channels: dict[str, ChannelView]
 
 
-Request = Publish | Watch | Recall | Gather | Cancel | RemoveChannel | Describe | Look | Reload | Flush
+Request = Publish | Watch | Recall | Gather | Acknowledge | Cancel | RemoveChannel | Describe | Look | Reload | Flush
 
 
 class Reply(msgspec.Struct):

@@ -40,14 +40,14 @@ def gather(
     heard_at = time.monotonic()
     deadline = None if request.timeout is None else heard_at + request.timeout
 
-    def take(tidings: control.Tidings) -> None:
+    def take(update: control.GatherUpdate) -> None:
         nonlocal heard_at
         heard_at = time.monotonic()
-        if isinstance(tidings, control.GatherProgress):
-            on_progress(tidings)
+        if isinstance(update, control.GatherProgress):
+            on_progress(update)
             return
         with _storing():
-            sink.write(tidings) if isinstance(tidings, control.Piece) else sink.count(tidings)
+            sink.write(update) if isinstance(update, control.Piece) else sink.count(update)
 
     while True:
         with _storing():
@@ -103,6 +103,7 @@ class MeanFile:
             files.save(arrays, self._draft)
         sync(self._draft)
         self._draft.replace(self._out)
+        sync(self._out.parent)
         return {}
 
 

@@ -65,9 +65,9 @@ def answer(folder: Path, look: control.Look) -> object:
 
 
 def past_round(folder: Path, number: int | None, channel: str | None = None) -> PastRound:
+    """With no number, the latest."""
     if client.is_remote(folder):
         return client.call(folder, control.Look("round", number, channel), PastRound)
-    """With no number, the latest."""
     with _open(folder) as (chosen, registry):
         if channel is not None:
             numbers = [config.round for config, _ in _summaries(registry, channel)]

@@ -40,5 +40,6 @@ class Master:
             if (remainder := self._remainders.get(name)) is not None and remainder.shape == values.shape:
                 values = values.astype(remainder.dtype)
                 moved = np.where(remainder == 0, values, values + remainder)
+                # A tensor with no negative number, such as a variance, must not get one from the remainder.
                 restored[name] = moved if (values < 0).any() else np.where(moved < 0, 0, moved)
         return restored

@@ -33,7 +33,7 @@ class ChannelFacts(msgspec.Struct, omit_defaults=True):
         return self.removed_at == self.target
 
 
-class Way(msgspec.Struct, omit_defaults=True):
+class PublicEndpoint(msgspec.Struct, omit_defaults=True):
     """A device's listening port as the coordinator has seen it, in one version of IP."""
 
     address: Address
@@ -64,7 +64,7 @@ class Facts(msgspec.Struct, omit_defaults=True):
     version: str = ""
     protocol: int = 0  # 0 until it has said.
     codings: tuple[int, ...] = ()
-    ways: dict[int, Way] = {}  # By version of IP.
+    ways: dict[int, PublicEndpoint] = {}  # By version of IP.
     unpunchable: list[str] = []  # Devices that it could not link to.
     is_proxied: bool = False
 

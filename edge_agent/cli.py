@@ -5,7 +5,7 @@ from pathlib import Path
 
 import click
 
-from edge_agent.storage.models import Model, Models
+from edge_agent.storage.models import Model, Models, hint_at_channels
 from treecast_core.errors import TreecastError, UsageError
 from treecast_core.protocol.names import DEFAULT_CHANNEL
 from treecast_core.system.cli import Commands, Seconds, command_line, folder_option, key_values, say
@@ -112,9 +112,9 @@ def latest(folder: Path, channel: str, wants_json: bool) -> None:
     """Print the path of the newest verified model."""
     models = Models(folder, channel)
     if not (model := models.latest()):
-        others = f" These channels have one: {', '.join(names)}." if (names := models.channels()) else ""
         raise TreecastError(
-            f"There is no model in the channel {channel} in {folder} yet. `treecast-agent wait` waits for one.{others}"
+            f"There is no model in the channel {channel} in {folder} yet. `treecast-agent wait` waits for one."
+            + hint_at_channels(models)
         )
     _print(model, wants_json)
 

@@ -1,7 +1,7 @@
 """The trainers of `treecast demo`: one for each agent's folder on the command line, each with examples of its own."""
 
 import sys
-from concurrent.futures import ThreadPoolExecutor
+from threading import Thread
 
 from edge_agent import Models
 from treecast_core.arrays import toy
@@ -14,5 +14,5 @@ def train_for_ever(number: int, folder: str) -> None:
 
 
 if __name__ == "__main__":
-    with ThreadPoolExecutor(len(folders := sys.argv[1:])) as pool:
-        list(pool.map(train_for_ever, range(len(folders)), folders))
+    for arguments in enumerate(sys.argv[1:]):
+        Thread(target=train_for_ever, args=arguments).start()

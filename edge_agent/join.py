@@ -22,8 +22,9 @@ from treecast_core.protocol.names import check_device_id
 from treecast_core.system import keys
 from treecast_core.system.bundle import SETTINGS_FILE, device_credentials, write_bundle, write_key
 from treecast_core.system.daemon import now
+from treecast_core.system.framing import framed, read_message
 from treecast_core.system.proxy import Egress
-from treecast_core.system.sockets import answer_within, read_message, show, write_message
+from treecast_core.system.sockets import answer_within, show
 from treecast_core.system.tls import JOIN_PROTOCOL, fingerprint
 
 log = logging.getLogger(__name__)
@@ -98,7 +99,7 @@ async def _exchange(token: Token, request: JoinRequest, egress: Egress) -> JoinR
                 f"The server at {show((token.host, token.port))} is not the coordinator that made this token. "
                 "Nothing was sent to it. Check the address, or make a new token."
             )
-        write_message(writer, encode(request))
+        writer.write(framed(encode(request)))
         return decode(await read_message(reader, MAX_JOIN_BYTES), JoinReply)
     finally:
         writer.close()

@@ -17,13 +17,13 @@ from flwr.serverapp.strategy import Strategy
 from coordinator import Coordinator, Delivery, TreecastError
 from treecast_core.system.files import StrPath
 from treecast_flower import messaging, naming, notes, replies, strategies
-from treecast_flower.gathering import Gatherer
+from treecast_flower.batching import Batcher
 from treecast_flower.notes import MIN_BYTES, MISSED, RECORD, log
 from treecast_flower.replies import Carried, EarlyMean, Lightened
 
 ASK_SECONDS = 60
 ASK_AGAIN_SECONDS = RESEND_SECONDS = 600
-GATHER_SECONDS = 0.5
+BATCH_SECONDS = 0.5
 MIN_WAIT_SECONDS = 60
 WAIT_FACTOR = 5
 EXPIRY_SECONDS = 24 * 3600  # For the channel of a run that was killed.
@@ -59,7 +59,7 @@ class TreecastGrid(Grid):
         self._channels: set[str] = set()
         # The run's own grid lives as long as the run does, however often it is wrapped.
         weakref.finalize(grid, _remove_channels, self._coordinator, self._channels)
-        self._gatherer: Gatherer[Delivery] = Gatherer()
+        self._batcher: Batcher[Delivery] = Batcher()
         self._carried: dict[str, Carried] = {}  # By the message's id.
         self._resent: dict[str, str] = {}  # The caller's id, and the id of the whole message sent in its place.
 
@@ -184,7 +184,7 @@ class TreecastGrid(Grid):
                 log.warning("treecast: no agent is online for %s; all goes through Flower there", ", ".join(plain))
             if carriers := [message for message in load.messages if self._device_of(message) in online]:
                 recipients = online.intersection(devices.values())
-                return carriers, self._gatherer.join(digest, recipients, GATHER_SECONDS * alone, publish)
+                return carriers, self._batcher.join(digest, recipients, BATCH_SECONDS * alone, publish)
         except TreecastError as error:
             log.warning("treecast: %s The model goes through Flower", error)
         return None
@@ -200,8 +200,8 @@ class TreecastGrid(Grid):
             if self._devices.get(message.metadata.dst_node_id, ("", -math.inf))[1] < time.monotonic()
         }
         found = dict.fromkeys(unknown, ("", time.monotonic() + ASK_AGAIN_SECONDS))
-        for node, answer in messaging.ask(self._grid, list(unknown.values()), ASK_SECONDS).items():
-            if isinstance(device := notes.read(answer), notes.Device) and device.id:
+        for node, answer in zip(unknown, messaging.ask(self._grid, list(unknown.values()), ASK_SECONDS), strict=True):
+            if answer and isinstance(device := notes.read(answer), notes.Device) and device.id:
                 found[node] = (device.id, math.inf)
         self._devices |= found
 
@@ -213,7 +213,11 @@ def _remove_channels(coordinator: Coordinator, channels: set[str]) -> None:
 
 
 def _loads(batch: list[Message]) -> dict[str, _Load]:
-    """By digest, since legacy strategies copy the arrays for each message. What only one node gets stays in Flower."""
+    """By digest, since legacy strategies copy the arrays for each message.
+
+    Arrays that only one message of a batch has stay in Flower. A lone message is carried, since legacy strategies send
+    one at a time.
+    """
     digests: dict[int, str] = {}
     large: list[dict[str, ArrayRecord]] = []
     carried: dict[str, int] = {}

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 
 from flwr.app import Message, RecordDict
 from flwr.serverapp import Grid
@@ -30,7 +30,8 @@ def await_replies(
     return replies
 
 
-def ask(grid: Grid, questions: list[Message], timeout: float) -> Mapping[int, Message]:
-    """The answers, by node."""
-    replies = await_replies(grid.pull_messages, grid.push_messages(questions), timeout) if questions else []
-    return {reply.metadata.src_node_id: reply for reply in replies}
+def ask(grid: Grid, questions: list[Message], timeout: float) -> list[Message | None]:
+    """The answer to each question, if it came in time."""
+    ids = list(grid.push_messages(questions)) if questions else []
+    answers = {reply.metadata.reply_to_message_id: reply for reply in await_replies(grid.pull_messages, ids, timeout)}
+    return [answers.get(question.metadata.message_id) for question in questions]

@@ -139,9 +139,9 @@ def _ask_again(grid: Grid, lacking: list[Lightened], seconds: float) -> dict[int
         messaging.like(each.carried.whole, notes.alone(notes.SendAgain(each.carried.note, each.note.records)))
         for each in lacking
     ]
-    answers, errors = messaging.ask(grid, questions, seconds), {}
-    for each in lacking:
-        if (answer := answers.get(each.reply.metadata.src_node_id)) and answer.has_content():
+    errors = {}
+    for each, answer in zip(lacking, messaging.ask(grid, questions, seconds), strict=True):
+        if answer and answer.has_content():
             each.restore(answer.content.array_records)
         else:
             cause = answer.error.reason if answer else "no answer"

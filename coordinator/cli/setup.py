@@ -45,9 +45,8 @@ def init(folder: Path, host: str, fleet: str | None, port: int | None, broker_po
     if port:
         source = click.get_current_context().get_parameter_source
         shared = {"relay_port": 0, "join_port": port}
-        ports |= {name: each for name, each in shared.items() if source(name) is ParameterSource.DEFAULT} | {
-            "port": port
-        }
+        ports |= {name: each for name, each in shared.items() if source(name) is ParameterSource.DEFAULT}
+        ports["port"] = port
     fields = {"fleet": fleet or f"fleet-{secrets.token_hex(3)}", "host": host, "broker": {"port": broker_port}, **ports}
     setup.init(folder, msgspec.convert(fields, CoordinatorSettings))
     say(f"Made a new fleet in {folder}. Next:")

@@ -9,7 +9,7 @@ from pathlib import Path
 import msgspec
 
 from coordinator import control
-from coordinator.client.streams import REPLY_SECONDS, Body, Listener, pass_on_tidings
+from coordinator.client.streams import REPLY_SECONDS, Body, Listener, pass_on_updates
 from treecast_core.errors import UsageError, reason
 
 SOCKET_FILE = "control.sock"
@@ -33,7 +33,7 @@ def exchange(folder: Path, request: control.Request, body: Body | None, listen: 
             _send(sock, folder, request, [theirs.fileno()])
             theirs.close()
             if listen:
-                pass_on_tidings(stack.enter_context(ours.makefile("rb")).read, listen)
+                pass_on_updates(stack.enter_context(ours.makefile("rb")).read, listen)
             elif callable(body):
                 # If it hangs up, `serve` has refused the folder, and its reply says why.
                 with (
@@ -66,6 +66,10 @@ def _explained(folder: Path) -> Iterator[None]:
     except msgspec.DecodeError:
         raise control.NotServing(
             f"`treecast serve` in {folder} gave no answer. If it was upgraded, restart it."
+        ) from None
+    except TimeoutError:
+        raise control.NotServing(
+            f"`treecast serve` in {folder} gave no answer in {REPLY_SECONDS} s, but may still do this. See its log."
         ) from None
     except OSError:
         raise control.NotServing(

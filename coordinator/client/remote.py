@@ -11,11 +11,12 @@ from typing import Literal
 import msgspec
 
 from coordinator import control
-from coordinator.client.streams import REPLY_SECONDS, Body, Listener, pass_on_tidings, read_block
+from coordinator.client.streams import REPLY_SECONDS, Body, Listener, pass_on_updates
 from treecast_core.errors import TreecastError, reason
 from treecast_core.protocol.messages import Port
 from treecast_core.protocol.names import ROOT
 from treecast_core.system import settings
+from treecast_core.system.framing import framed, read_block
 from treecast_core.system.sockets import show
 from treecast_core.system.tls import OPERATOR_PROTOCOL, Credentials, peer_name
 
@@ -89,7 +90,7 @@ class _Connection(ExitStack):
 
     def send_block(self, data: bytes) -> None:
         with self._explained():
-            self.socket.sendall(len(data).to_bytes(4) + data)
+            self.socket.sendall(framed(data))
 
     def read(self, size: int) -> bytes:
         with self._explained():
@@ -114,5 +115,5 @@ def exchange(path: Path, request: control.Request, body: Body | None, listen: Li
                 shutil.copyfileobj(file, connection, BLOCK_BYTES)
         if body is not None:
             connection.end_body()
-        pass_on_tidings(connection.read, listen or (lambda _: None))
+        pass_on_updates(connection.read, listen or (lambda _: None))
         return connection.read_reply()

@@ -6,6 +6,7 @@ from typing import Protocol
 import msgspec
 
 from coordinator import control
+from treecast_core.system.framing import read_block
 
 REPLY_SECONDS = 30
 
@@ -15,14 +16,9 @@ class Writer(Protocol):
 
 
 Body = int | Callable[[Writer], None]  # An open file, or what writes a folder's stream.
-Listener = Callable[[control.Tidings], None]
+Listener = Callable[[control.GatherUpdate], None]
 
 
-def read_block(read: Callable[[int], bytes]) -> bytes:
-    length = int.from_bytes(read(4))
-    return data if length and len(data := read(length)) == length else b""
-
-
-def pass_on_tidings(read: Callable[[int], bytes], listen: Listener) -> None:
+def pass_on_updates(read: Callable[[int], bytes], listen: Listener) -> None:
     while data := read_block(read):
-        listen(msgspec.msgpack.decode(data, type=control.Tidings))
+        listen(msgspec.msgpack.decode(data, type=control.GatherUpdate))

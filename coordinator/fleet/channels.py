@@ -65,7 +65,7 @@ class DeviceChannels:
             return self._facts.channels[channel].published[:1] == [sha256]
         return any(held.sha256 == sha256 for held in self.held(channel))
 
-    def is_settled(self, channel: str) -> bool:
+    def holds_target(self, channel: str) -> bool:
         """Whether it holds the model of its target now, and is to keep it."""
         target = self.target(channel)
         return any(held.round == target for held in self.held(channel)) and not self.is_leaving(channel)

@@ -8,7 +8,7 @@ from coordinator.control import Selection
 from coordinator.fleet import reach
 from coordinator.fleet.channels import DeviceChannels
 from coordinator.planning.model import same_site
-from coordinator.records import Enrolment, Facts, Way
+from coordinator.records import Enrolment, Facts, PublicEndpoint
 from treecast_core.errors import printable
 from treecast_core.protocol.messages import (
     PROTOCOL,
@@ -201,7 +201,7 @@ class Device:
     def note_greeting(self, seen: Address, own_port: int, versions: tuple[int, ...]) -> bool:
         """Returns whether it comes from elsewhere than before."""
         facts, version = self.facts, ip_version(seen[0])
-        before, way = facts.ways.get(version), Way(seen, keeps_ports=seen[1] == own_port)
+        before, way = facts.ways.get(version), PublicEndpoint(seen, keeps_ports=seen[1] == own_port)
         if before and (before.address[0], before.keeps_ports) == (seen[0], way.keeps_ports):
             way.punches = before.punches
         else:

@@ -3,7 +3,7 @@
 import math
 import statistics
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from msgspec.structs import replace
 
@@ -17,6 +17,7 @@ from coordinator.planning.rates import guess_uplink, rounded
 LAN_UP = 6_000_000
 MOST_CREDIBLE = 8  # Times the usual uplink. A rate is its sender's own word, and a boast must not reshape the plan.
 CLEAR_GAIN = 1.1
+# What each reach is to the planner, in a plan that does not count on punching and in one that does.
 WITHOUT_PUNCHING = {Reach.PUNCHES: Reach.DIALS_OUT}
 WITH_PUNCHING = {Reach.PUNCHES: Reach.OPEN, Reach.DIALS_OUT: Reach.ROOT_ONLY}
 
@@ -55,7 +56,7 @@ def network_of(
 
     nodes = [node(device) for device in present if blame.complaints[device.id] < MAX_COMPLAINTS]
     root_up = min(fleet.known_root_up or usual, fleet.root_limit or math.inf)
-    nodes = _with_reach(nodes, fleet, blame, root_up)
+    nodes = _with_reach(nodes, {device.id: device for device in present}, blame, root_up)
     failed = {
         edge
         for device in present
@@ -67,10 +68,10 @@ def network_of(
     return Network(root_up, nodes, blame.edges | failed, statistics.median(round_trips or [0]))
 
 
-def _with_reach(nodes: list[Node], fleet: Fleet, blame: Blame, root_up: float) -> list[Node]:
+def _with_reach(nodes: list[Node], devices: Mapping[str, Device], blame: Blame, root_up: float) -> list[Node]:
     """The planner knows only who can be dialled. Those that punch can be, but not by those that merely dial out,
     whom the root must then feed. So a plan counts on punching, or on IPv6, only where that promises more."""
-    facts = [fleet.devices[node.id].facts for node in nodes]
+    facts = [devices[node.id].facts for node in nodes]
     most = [Reach.DIALS_OUT if blame.failed_dials[node.id] >= ENOUGH_ACCUSERS else Reach.OPEN for node in nodes]
     best, best_rate = [Reach.OPEN] * len(nodes), 0.0
     for version in sorted({4, *(version for each in facts for version in each.ways)}):
@@ -90,7 +91,7 @@ def _with_reach(nodes: list[Node], fleet: Fleet, blame: Blame, root_up: float) -
 
 
 def _best_rate(nodes: list[Node], reaches: list[Reach], root_up: float) -> float:
-    """A site counts as its best member."""
+    """The least of three bounds that the uplinks set, one for each reach. A site counts as its best member."""
     units: dict[object, tuple[Reach, float]] = {}
     for node, each in zip(nodes, reaches, strict=True):
         units[node.site or (node.id,)] = max((each, node.up), units.get(node.site or (node.id,), (each, 0)))

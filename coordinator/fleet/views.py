@@ -11,7 +11,7 @@ from treecast_core.protocol.names import DEFAULT_CHANNEL
 from treecast_core.system.settings import PAYLOAD_SHARE
 from treecast_core.system.sockets import show
 
-WAYS = {
+REACH_TEXTS = {
     "none": "can dial this device",
     "punches": "cannot dial this device, which is behind a home NAT and links to others through it",
     "home": "cannot dial this device, which is behind a home NAT or a firewall and has not linked through it",
@@ -55,7 +55,7 @@ def diagnose(device: Device | None, now: float) -> tuple[bool, str]:
         return False, "it does not know this device. Enrol it again"
     if problem := problem_of(device, device.channels.names, now):
         return False, f"it sees this device as: {problem}"
-    way = WAYS["punches" if _punches(device) else kind_of_nat(device.facts)]
+    way = REACH_TEXTS["punches" if _punches(device) else kind_of_nat(device.facts)]
     targets = ", ".join(f"round {device.channels.target(channel)}{_in(channel)}" for channel in device.channels.names)
     target = f"the device's target is {targets}" if targets else "it has no target yet"
     return True, f"it {way}; {target}"
@@ -70,15 +70,7 @@ def fleet_view(
         raise unknown_channel(only, latest)
     enrolled = sorted(fleet.enrolled(), key=lambda device: device.id)
     devices = [_device_view(device, now, cancelled, stuck, only) for device in enrolled]
-    channels = {
-        name: ChannelView(latest[name], [each.round for each in fleet.record.standing if each.channel == name])
-        for name in sorted(latest)
-        if only in (None, name)
-    }
-    for name, holding in (each for view in devices for each in view.channels.items()):
-        channels[name].devices += 1
-        channels[name].behind += holding.is_behind
-        channels[name].replied += holding.replied
+    channels = channel_views(fleet, cancelled, only)
     notes = [*notes, *(f"Round {number} is stuck: {why}." for number, why in stuck.items())]
     online = [view for view in devices if view.online]
     sites = [view.site for view in online if view.site]
@@ -96,11 +88,26 @@ def fleet_view(
     return FleetView(number or None, devices, revoked, mbit(fleet.record.root_up.rate), notes, channels)
 
 
+def channel_views(fleet: Fleet, cancelled: Container[int], only: str | None = None) -> dict[str, ChannelView]:
+    channels = {
+        name: ChannelView(number, [each.round for each in fleet.record.standing if each.channel == name])
+        for name, number in sorted(fleet.latest_rounds().items())
+        if only in (None, name)
+    }
+    for device in fleet.enrolled():
+        for name in channels.keys() & device.channels.names:
+            holding = _holding(device, name, cancelled)
+            channels[name].devices += 1
+            channels[name].behind += holding.is_behind
+            channels[name].replied += holding.replied
+    return channels
+
+
 def _holding(device: Device, channel: str, cancelled: Container[int]) -> Holding:
     known, newest = device.facts.channels.get(channel), next(iter(device.channels.held(channel)), None)
     holding = Holding(newest.round, newest.sha256.hex()) if newest else Holding()
     if known and not known.is_removed:
-        is_called_off = known.target in cancelled and not device.channels.is_settled(channel)
+        is_called_off = known.target in cancelled and not device.channels.holds_target(channel)
         holding.target, holding.missed = holding.round if is_called_off else known.target, known.missed
         holding.replied = known.replied
     return holding

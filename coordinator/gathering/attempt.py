@@ -57,7 +57,7 @@ class Attempt:
         for link in (self._links[name] for name in self._unready):
             if link.closed:
                 raise Setback("its link has ended", lost=[link.peer])
-            link.reader.limit = max(link.reader.limit, frames.MAX_DATA_FRAME)
+            link.reader.allow(frames.MAX_DATA_FRAME)
             link.send(replace(call, attempt=self.id))
         self._watch = Watch(0, now())
         while self._unready:

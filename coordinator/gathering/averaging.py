@@ -38,6 +38,7 @@ class _Sum:
 
 class Averaging(ExitStack):
     largest_group = MAX_GROUP
+    where = "on the coordinator's disk"
 
     def __init__(self, config: RoundConfig, model: Packed, bits: int | None, snapshots: Snapshots, send: Send) -> None:
         super().__init__()
@@ -46,9 +47,10 @@ class Averaging(ExitStack):
         self._model_layout = [each.tensor for each in self._index.values()]
         self._model_digest = tensors.layout_digest(self._model_layout)
         self._digest: bytes | None = None  # Of the layout that most replies have.
+        self._layout: tensors.Layout | None = None  # That layout, once it is known.
         self._tally: tally.Tally | None = None
         self._sums: dict[Attempt, _Sum] = {}
-        self._reserved: dict[str, int] = {}  # By each running group's first member.
+        self._running_count = 0
 
     def _is_model_intact(self) -> bool:
         """The mean is a change from the model, so damage to it would go unnoticed."""
@@ -62,8 +64,9 @@ class Averaging(ExitStack):
         self._digest = max(
             votes, key=lambda each: (votes[each], each == self._model_digest, each == before), default=before
         )
-        if self._digest != before and self._tally:
+        if self._digest != before:
             self.close()
+            self._layout = self._model_layout if self._digest == self._model_digest else None
             self._tally = None
         return before not in (None, self._digest)
 
@@ -76,15 +79,16 @@ class Averaging(ExitStack):
         return notice.size * (self._bits or USUAL_BITS) / 32
 
     def reserve(self, notices: Notices) -> bool:
-        """By the most that any reply of that size could take: one byte may be a number with the widest lane."""
-        first, notice = next(iter(notices.items()))
-        total = tally.bytes_for(self._tally.by_name) if self._tally else tally.NUMBER_BYTES * notice.size
-        if not self._tally and notice.layout == self._model_digest:
-            total = tally.bytes_for(self._model_layout)
-        if not self._snapshots.has_room(2 * total + sum(self._reserved.values()) + SPARE_BYTES):
-            return False
-        self._reserved[first] = total
-        return True
+        """Until a reply has described its tensors their size is not known, so one group goes ahead to ask."""
+        fits = (
+            not self._running_count if self._layout is None else self._has_room(self._layout, self._running_count + 1)
+        )
+        self._running_count += fits
+        return fits
+
+    def _has_room(self, layout: tensors.Layout, groups: int) -> bool:
+        """For the tally, and for each group's sum with the widest lanes."""
+        return self._snapshots.has_room((1 + groups) * tally.bytes_for(layout) + SPARE_BYTES)
 
     async def carry(self, attempt: Attempt, notices: Notices) -> None:
         total = await self._find_tally(attempt, *next(iter(notices.items())))
@@ -110,21 +114,23 @@ class Averaging(ExitStack):
 
     async def _find_tally(self, attempt: Attempt, name: str, notice: frames.Notice) -> tally.Tally:
         """Replies that are laid out as the model is need not describe themselves."""
-        layouts: list[tensors.Layout] = [self._model_layout]
 
         def on_ready(_name: str, ready: frames.Ready) -> None:
-            layouts.append(tensors.decode_layout(ready.layout, notice.layout or b"", notice.size))
+            layout = tensors.decode_layout(ready.layout, notice.layout or b"", notice.size)
+            if notice.layout == self._digest:
+                self._layout = layout
 
-        if not self._tally and notice.layout != self._model_digest:
-            await attempt.call_roll(
-                frames.RollCall(0, notice.round, is_sum=True, with_layout=True), on_ready, only=name
-            )
+        if self._layout is None:
+            call = frames.RollCall(0, notice.round, is_sum=True, with_layout=True)
+            await attempt.call_roll(call, on_ready, only=name)
         if not self._tally:
-            self._tally = tally.Tally(layouts[-1], self.enter_context(self._snapshots.temporary_file()))
+            if self._layout is None or not self._has_room(self._layout, 1):
+                raise Setback(f"there is no room for its reply {self.where}")
+            self._tally = tally.Tally(self._layout, self.enter_context(self._snapshots.temporary_file()))
         return self._tally
 
     async def settle(self, attempt: Attempt, notices: Notices, *, counts: bool) -> None:
-        del self._reserved[next(iter(notices))]
+        self._running_count -= 1
         if arrived := self._sums.pop(attempt, None):
             with arrived.stream:
                 if counts and self._tally:

@@ -16,6 +16,7 @@ from treecast_core.system.daemon import in_thread
 
 class Collecting:
     largest_group = 1
+    where = "in the folder that was given"
 
     def __init__(self, request: Gather, model: Source | None, may_code: Callable[[str], bool], send: Send) -> None:
         self._model, self._may_code, self._send = model, may_code, send

@@ -4,6 +4,7 @@ import asyncio
 import importlib
 import logging
 from collections import Counter
+from collections.abc import Callable
 from functools import partial
 
 from coordinator.control import Gather, Gathered
@@ -22,7 +23,7 @@ from treecast_core.system.libc import return_free_memory, reuse_freed_memory
 
 log = logging.getLogger(__name__)
 
-ENCODING_SHARE = 1 / 2  # A device reports how fast it decodes.
+ENCODING_SHARE = 1 / 2  # Devices report how fast they decode, and they encode about half as fast.
 
 
 class Gatherer:
@@ -44,12 +45,14 @@ class Gatherer:
             for each in self._running
         ]
 
-    async def gather(self, request: Gather, live: Round, send: Send) -> Gathered:
+    async def gather(self, request: Gather, live: Round, send: Send, why_stuck: Callable[[], str]) -> Gathered:
+        def using(method: Method) -> Gathering:
+            return Gathering(request, live, self._fleet, self._reception, method, send, why_stuck)
+
         with self._snapshots.pinned(live.config.sha256) as model:
             if not request.is_sum:
-                return await self._run(
-                    request, live, Collecting(request, model, partial(self._may_code, len(live.outcomes)), send), send
-                )
+                may_code = partial(self._may_code, len(live.outcomes))
+                return await self._run(using(Collecting(request, model, may_code, send)))
             if not model:
                 raise TreecastError(
                     f"The coordinator no longer has the model of round {live.number}, from which the replies are "
@@ -58,18 +61,18 @@ class Gatherer:
             from coordinator.gathering.averaging import Averaging
 
             with await in_thread(Averaging, live.config, model, request.bits, self._snapshots, send) as averaging:
-                return await self._run(request, live, averaging, send)
+                return await self._run(using(averaging))
 
-    async def _run(self, request: Gather, live: Round, method: Method, send: Send) -> Gathered:
-        self._running.append(gathering := Gathering(request, live, self._fleet, self._reception, method, send))
+    async def _run(self, gathering: Gathering) -> Gathered:
+        self._running.append(gathering)
         try:
             result = await gathering.run()
         finally:
             self._running.remove(gathering)
             return_free_memory()
         record = gathering.record
-        self.totals.update(counted=record.counted, missing=len(result.missing), setbacks=len(record.setbacks))
-        log.info("Round %d: %d replies count, after %.1f s", live.number, record.counted, record.seconds)
+        self.totals.update(counted=record.counted, missing=len(result.missing), setbacks=gathering.setback_count)
+        log.info("Round %d: %d replies count, after %.1f s", result.round, record.counted, record.seconds)
         return result
 
     def _may_code(self, recipients: int, name: str) -> bool:

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from coordinator.control import Gather, Gathered, GatherProgress
@@ -34,7 +35,7 @@ MAX_RUNNING = 256
 WINDOW_BYTES, MAX_GROUP_WINDOW = 32 << 20, 4 << 20
 MODELS_PER_REPLY, SPARE_REPLY_BYTES = 4, 64 << 20
 SLOW_FACTOR, SLOW_SECONDS = 4, 3
-MAX_HURRIES = 3  # The cause may be the root's own downlink.
+MAX_SLOW_DROPS = 3  # No more slow members are taken out, since the root's own downlink may be the cause.
 KEPT_NOTES = 20
 
 
@@ -57,10 +58,17 @@ class _Stock:
 
 class Gathering:
     def __init__(
-        self, request: Gather, live: Round, fleet: Fleet, reception: Reception, method: Method, send: Send
+        self,
+        request: Gather,
+        live: Round,
+        fleet: Fleet,
+        reception: Reception,
+        method: Method,
+        send: Send,
+        why_stuck: Callable[[], str],
     ) -> None:
         self.record = GatheringRecord(request.is_sum, request.bits, live.age(now()))
-        self.round = live
+        self.round, self.setback_count, self._why_stuck = live, 0, why_stuck
         self._fleet, self._reception, self._method, self._send = fleet, reception, method, send
         self._only, self._done_before = request.only, request.done & live.outcomes.keys()
         self._max_bytes = request.max_bytes or MODELS_PER_REPLY * live.config.size + SPARE_REPLY_BYTES
@@ -74,7 +82,7 @@ class Gathering:
         self._waiting_since: float | None = None
         self._absent_since: dict[str, float] = {}
         self._reply_seconds = self._told_at = 0.0
-        self._hurries = MAX_HURRIES
+        self._drops_left = MAX_SLOW_DROPS
         self._woken = asyncio.Event()
 
     async def run(self) -> Gathered:
@@ -83,7 +91,7 @@ class Gathering:
                 while not self._timing.is_over(census := self._census(stock := await self._take_stock()), now()):
                     await self._start_wave(stock.waiting, census)
                     self._start_queued()
-                    self._hurry(census)
+                    self._drop_slow_members(census)
                     await self._tell_progress(census)
                     await wait_for(self._woken, min(TICK_SECONDS, max(0, self._timing.deadline - now())))
                     await asyncio.sleep(len(self.round.outcomes) / DEVICES_PER_SECOND)
@@ -92,10 +100,9 @@ class Gathering:
                 await self._stop(self._running)
         await self._method.finish(self._counted)
         self.record.seconds = self.round.age(now()) - self.record.at
-        self.record.counted = len(counted := {*self._counted, *self._done_before})
+        self.record.counted = len({*self._counted, *self._done_before})
         self.record.missing = dict(sorted(missing.items())[:KEPT_NOTES])
-        self.round.note_gathering(self.record, counted)
-        self._reception.acknowledge(self.round.number, counted)
+        self.round.note_gathering(self.record)
         return Gathered(self.round.number, missing, self.record.wire_bytes)
 
     # Who is where
@@ -104,7 +111,7 @@ class Gathering:
         for each in [each for each in self._running if each.task.done()]:
             await self._settle(each, counts=not each.task.result())
         stock, notices = _Stock(), dict(self._counted)
-        under_way = self._under_way()
+        under_way, stuck = self._under_way(), self._why_stuck()
         for name in self._only or self.round.outcomes:
             if name not in self.round.outcomes:
                 stock.missing[name] = "the round did not name it"
@@ -117,7 +124,7 @@ class Gathering:
                 elif notice:
                     notices[name], self._devices[name] = notice, self._fleet.devices[name]
                 else:
-                    self._note(stock, name, *prospects.prospect(self.round, self._fleet.devices[name], now()))
+                    self._note(stock, name, *prospects.prospect(self.round, self._fleet.devices[name], stuck, now()))
         if self._method.review(notices):
             await self._stop(self._running)
             self._counted, self._queued, under_way = {}, deque(), {}
@@ -224,7 +231,7 @@ class Gathering:
                 return
             else:
                 for name in notices:
-                    self._roster.leave_out(name, "there is no room for its reply on the coordinator's disk")
+                    self._roster.leave_out(name, f"there is no room for its reply {self._method.where}")
             self._queued.popleft()
 
     def _start(self, group: Group, notices: Notices) -> None:
@@ -244,6 +251,7 @@ class Gathering:
                 await self._method.carry(attempt, notices)
         except Setback as setback:
             self._roster.on_setback(notices.keys(), setback, now())
+            self.setback_count += 1
             named = ", ".join([*setback.lost, *filter(None, [setback.at_fault])][:KEPT_NOTES])
             text = f"a group of {len(notices)} failed: {f'{named}: ' * bool(named)}{setback}"
             log.info("Round %d: %s", self.round.number, text)
@@ -251,15 +259,15 @@ class Gathering:
             return setback
         return None
 
-    def _hurry(self, census: Census) -> None:
+    def _drop_slow_members(self, census: Census) -> None:
         """A member that is far slower than was known goes on alone, if the others have a reason not to wait."""
         for each in self._running:
             spent = now() - each.attempt.began
             if len(each.notices) > 1 and spent > SLOW_SECONDS and each.attempt.share_done:
                 total = spent / each.attempt.share_done
                 is_slow = total - spent > SLOW_FACTOR * self._reply_seconds + SLOW_SECONDS
-                if is_slow and self._hurries and self._timing.can_do_without_one(census, each.attempt.began + total):
-                    self._hurries -= each.attempt.drop_slowest()
+                if is_slow and self._drops_left and self._timing.can_do_without_one(census, each.attempt.began + total):
+                    self._drops_left -= each.attempt.drop_slowest()
 
     async def _stop(self, groups: list[_Running]) -> None:
         for each in (groups := list(groups)):

@@ -3,17 +3,21 @@
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Protocol
 
-from coordinator.control import Counted, Tidings
+from coordinator.control import Counted, GatherUpdate
 from coordinator.gathering.attempt import Attempt
 from treecast_core.relay.wire.frames import Notice
 
-Send = Callable[[Tidings], Awaitable[None]]
+Send = Callable[[GatherUpdate], Awaitable[None]]
 Notices = Mapping[str, Notice]  # By device.
 
 
 class Method(Protocol):
     @property
     def largest_group(self) -> int: ...
+
+    @property
+    def where(self) -> str:
+        """Where the replies need room, to end a message with."""
 
     def review(self, notices: Notices) -> bool:
         """Takes in all replies that could count. Returns whether those that have counted so far no longer do."""

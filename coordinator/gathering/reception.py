@@ -7,6 +7,7 @@ from hashlib import sha256
 
 from coordinator.fleet.fleet import Fleet
 from coordinator.gathering.attempt import Attempt
+from coordinator.rounds.round import Round
 from coordinator.rounds.rounds import Rounds
 from treecast_core.errors import TreecastError
 from treecast_core.protocol import attachments
@@ -65,9 +66,10 @@ class Reception:
             del self._attempts[attempt.id]
             attempt.dismiss()
 
-    def acknowledge(self, number: int, names: Iterable[str]) -> None:
-        for caller in filter(None, map(self._callers.get, names)):
-            caller.link.send(frames.Receipt(number, is_refused=False))
+    def acknowledge(self, live: Round, names: Iterable[str]) -> None:
+        live.note_taken(taken := [name for name in names if name in live.outcomes and live.outcomes[name].reply])
+        for caller in filter(None, map(self._callers.get, taken)):
+            caller.link.send(frames.Receipt(live.number, is_refused=False))
 
     def on_frame(self, link: Link, frame: frames.Frame) -> None:
         match frame:
@@ -99,7 +101,7 @@ class Reception:
         if len(caller.notices) > MAX_REPLIES:
             del caller.notices[min(caller.notices)]
         if live.outcomes[device.id].counted:
-            self.acknowledge(live.number, [device.id])
+            self.acknowledge(live, [device.id])
         for on_change in self._listeners:
             on_change()
 

@@ -20,14 +20,14 @@ def objection(live: Round, device: Device | None) -> str:
     return "" if device.channels.target(live.channel) >= live.number else why_not(live, device, 0)
 
 
-def prospect(live: Round, device: Device, now: float) -> tuple[Prospect, str]:
+def prospect(live: Round, device: Device, stuck: str, now: float) -> tuple[Prospect, str]:
     """For one whose reply the root does not know of."""
     if (outcome := live.outcomes[device.id]).withdrawn:
         return Prospect.NONE, "it has deleted its reply, which was no longer wanted"
     if outcome.reply:
         return Prospect.ABSENT, "it has replied, but is offline or no longer has the reply"
     if not live.is_done(device):
-        if why := why_not(live, device, now):
+        if why := why_not(live, device, now) or stuck:
             return Prospect.NONE, why
         return Prospect.AWAITED, "it does not have the model yet"
     if device.upgrade_advice:

@@ -25,10 +25,10 @@ class Setback(Exception):
 @dataclass(slots=True)
 class _Record:
     largest: int = MAX_GROUP
-    setbacks: int = 0
-    strikes: int = 0
-    faults: int = 0
-    losses: int = 0
+    setbacks: int = 0  # Failed attempts that it was in.
+    strikes: int = 0  # Failed links of which it was one end.
+    faults: int = 0  # Failures that were traced to it.
+    losses: int = 0  # Times that it stopped answering.
     lost_at: float = -math.inf
 
 

@@ -24,7 +24,8 @@ class Tally:
         self._layout, self._file = layout, file
         self._starts = [0, *accumulate(tensor.count for tensor in self.by_name)]
         self._may_be_negative = np.zeros(len(layout), bool)
-        self._keeps_odd = np.zeros(len(layout), bool)  # Some device has kept all of the model's NaNs and infinities.
+        # Whether some device has kept all of the model's NaNs and infinities.
+        self._keeps_nonfinite = np.zeros(len(layout), bool)
         file.truncate(bytes_for(layout))
 
     def _sums(self, stream: BinaryIO, scale: Rows) -> Iterator[tuple[lanes.Part, lanes.Integers]]:
@@ -38,9 +39,10 @@ class Tally:
 
     def add(self, stream: BinaryIO, scale: Rows, is_negative: Rows) -> None:
         self._may_be_negative |= is_negative
-        self._keeps_odd |= ~scale["has_mask"]
+        self._keeps_nonfinite |= ~scale["has_mask"]
         for part, sums in self._sums(stream, scale):
             before = self._read(part.tensor, part.start, part.length)
+            # A part with no step is a mask: it counts the devices that kept a NaN or an infinity of the model.
             after = before + sums * part.step if part.step else np.where(sums, np.nan, before)
             self._file.seek(NUMBER_BYTES * (self._starts[part.tensor] + part.start))
             self._file.write(after.data)
@@ -62,7 +64,7 @@ class Tally:
                     numbers.Block.of_base(tensor, base, start, length),
                     self._read(rank, start, length) / weight,
                     tensor.dtype,
-                    keeps_odd=bool(self._keeps_odd[rank]),
+                    keeps_nonfinite=bool(self._keeps_nonfinite[rank]),
                     may_be_negative=bool(self._may_be_negative[rank]),
                 ).tobytes()
                 if len(piece) >= PIECE_BYTES:

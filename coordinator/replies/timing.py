@@ -7,8 +7,8 @@ groups runs at a time. The wave that makes up the quorum starts at once, and tak
 import math
 from dataclasses import dataclass
 
-SETTLE_SHARE = 0.1  # Of the time that a reply takes, as is the next. Replies often come together.
-YOUNG_SHARE = 0.5
+SETTLE_SHARE = 0.1  # A wave waits this share of one reply's time on the way, since replies often come together.
+YOUNG_SHARE = 0.5  # A group that is less far along than this may start again within the last wave.
 DEADLINE_SHARE = 1 / 4
 ABSENCE_SECONDS = 30  # Enough for a small device to reboot.
 

@@ -9,6 +9,7 @@ from coordinator.planning.model import Job, Plan, Topology
 from coordinator.planning.rates import FleetRate
 from coordinator.records import GatheringRecord, Outcome, Revision, RoundRecord
 from coordinator.rounds.tracker import PlaceTracker, Sent
+from treecast_core.errors import UsageError
 from treecast_core.protocol.messages import Place, Position, Status
 from treecast_core.relay.content.alignment import Option
 
@@ -75,6 +76,15 @@ class Round:
             held.round == self.number and held.sha256 == self.config.sha256
             for held in device.channels.held(self.channel)
         )
+
+    def needs_place(self, device: Device) -> bool:
+        return not self.is_done(device) or device.channels.is_leaving(self.channel)
+
+    def check_channel(self, given: str | None) -> None:
+        if given not in (None, self.channel):
+            raise UsageError(
+                f"Round {self.number} is in the channel {self.channel}. Give only the round or the channel."
+            )
 
     def waiting(self) -> Iterator[Device]:
         """The members that still need the file."""
@@ -144,7 +154,7 @@ class Round:
 
     def _note_place(self, device: Device, position: Position | None, now: float, *, has_just_connected: bool) -> None:
         if not (place := self.last_place(device.id)):
-            if not self.is_done(device) or device.channels.is_leaving(self.channel):
+            if self.needs_place(device):
                 self.resend_place(device.id, f"{device.id} needs a place")
         elif not position or (position.round, position.revision) < (self.number, place.revision):
             if has_just_connected:  # The broker has not handed it the retained place.
@@ -172,9 +182,11 @@ class Round:
         self.outcomes[name].withdrawn = True
         self.outcome_changes += 1
 
-    def note_gathering(self, gathering: GatheringRecord, counted: Iterable[str]) -> None:
+    def note_gathering(self, gathering: GatheringRecord) -> None:
         self.record.gatherings = [*self.record.gatherings, gathering][-KEPT_GATHERINGS:]
-        for name in counted:
+
+    def note_taken(self, names: Iterable[str]) -> None:
+        for name in names:
             self.outcomes[name].counted = True
         self.outcome_changes += 1
 

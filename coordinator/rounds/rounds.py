@@ -36,7 +36,7 @@ class Rounds:
             known.target
             for device in fleet.devices.values()
             for channel, known in device.facts.channels.items()
-            if not device.channels.is_settled(channel)
+            if not device.channels.holds_target(channel)
         }
         for number in sorted(behind):
             self.load(number)
@@ -65,9 +65,7 @@ class Rounds:
         live = self._loaded[number] = Round(record, hashes, outcomes, self._clock() - age, self._on_replan_wanted)
         for name in outcomes:
             if (device := self._fleet.devices.get(name)) and device.channels.target(live.channel) == number:
-                live.add_member(
-                    device, needs_place=not live.is_done(device) or device.channels.is_leaving(live.channel)
-                )
+                live.add_member(device, needs_place=live.needs_place(device))
         return live
 
     def start(self, record: RoundRecord, hashes: bytes, recipients: Iterable[Device]) -> Round:
@@ -142,7 +140,7 @@ class Rounds:
         positions, now = {position.channel: position for position in status.positions}, self._clock()
         channels = [channel for channel in device.facts.channels if channel in positions or not status.is_partial]
         for channel in channels:
-            if not device.channels.is_settled(channel):
+            if not device.channels.holds_target(channel):
                 self.load(device.channels.target(channel))
         has_delivered, receiving = False, []
         for number in {*map(device.channels.target, channels), *(held.round for held in status.held)}:

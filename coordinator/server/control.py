@@ -1,6 +1,7 @@
 """Answers the commands and the Python API, on the socket in the coordinator's folder."""
 
 import asyncio
+import logging
 import os
 import socket
 from collections.abc import Awaitable, Callable
@@ -13,7 +14,10 @@ from coordinator import control
 from coordinator.client import local
 from coordinator.gathering.method import Send
 from treecast_core.errors import TreecastError, UsageError, reason
-from treecast_core.system.sockets import accept, until_readable, write_message
+from treecast_core.system.framing import framed
+from treecast_core.system.sockets import accept, until_readable
+
+log = logging.getLogger(__name__)
 
 Handler = Callable[[control.Request, int | None, Send], Awaitable[object]]  # The number is the body's open file.
 
@@ -27,6 +31,9 @@ async def reply_to(handling: Awaitable[object]) -> bytes:
         reply = control.Reply(error=str(error), is_usage_error=isinstance(error, UsageError))
     except OSError as error:
         reply = control.Reply(error=f"The coordinator failed: {reason(error)}. Check its disk, then try again.")
+    except Exception:  # One request must not take the whole fleet's coordinator down.
+        log.exception("A request failed")
+        reply = control.Reply(error="The coordinator failed at this request. Its log has the cause.")
     return msgspec.msgpack.encode(reply)
 
 
@@ -71,8 +78,8 @@ async def _handle(data: bytearray, fd: int | None, handle: Handler) -> object:
             _, writer = await asyncio.open_connection(sock=socket.socket(fileno=os.dup(fd)))
             stack.callback(writer.close)
 
-        async def send(tidings: control.Tidings) -> None:
-            write_message(writer, msgspec.msgpack.encode(tidings))
+        async def send(update: control.GatherUpdate) -> None:
+            writer.write(framed(msgspec.msgpack.encode(update)))
             await writer.drain()
 
         return await handle(request, fd, send)

@@ -18,11 +18,11 @@ ANY_OTHER = ""
 
 class Front:
     def __init__(self) -> None:
-        self._lines: dict[str, asyncio.Queue[socket.socket]] = {}
+        self._queues: dict[str, asyncio.Queue[socket.socket]] = {}
 
-    def line_for(self, protocol: str) -> sockets.Incoming:
-        self._lines[protocol] = asyncio.Queue(MAX_WAITING)
-        return self._lines[protocol].get
+    def incoming_for(self, protocol: str) -> sockets.Incoming:
+        self._queues[protocol] = asyncio.Queue(MAX_WAITING)
+        return self._queues[protocol].get
 
     async def serve(self, listener: socket.socket, only: str | None = None) -> None:
         """With `only`, the port is that protocol's own, whatever a hello names."""
@@ -35,8 +35,8 @@ class Front:
                 async with asyncio.timeout(HELLO_SECONDS):
                     hello = await _peek_at_hello(sock)
                 # No host name has a slash, so such a name can stand nowhere else in a hello.
-                protocol = next((name for name in self._lines if name and name.encode() in hello), ANY_OTHER)
-            self._lines[protocol].put_nowait(sock)
+                protocol = next((name for name in self._queues if name and name.encode() in hello), ANY_OTHER)
+            self._queues[protocol].put_nowait(sock)
             undo.pop_all()
 
 

@@ -8,6 +8,7 @@ import shutil
 import socket
 import ssl
 import tempfile
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
@@ -23,6 +24,7 @@ from treecast_core.errors import TreecastError, Untrusted, UsageError, reason
 from treecast_core.protocol.messages import MAX_FILE_BYTES
 from treecast_core.system import sockets
 from treecast_core.system.daemon import in_thread
+from treecast_core.system.framing import LENGTH_BYTES, framed, length_in
 from treecast_core.system.tls import peer_name, shake_hands, when_ready
 
 log = logging.getLogger(__name__)
@@ -33,6 +35,8 @@ REVIEW_SECONDS = 1
 MAX_HANDSHAKES = 64
 CHANGES = {control.Publish: "publish", control.Cancel: "cancel", control.RemoveChannel: "remove a channel"}
 
+MakeRoom = Callable[[int], Awaitable[bool]]  # Whether anything gave way to that many bytes.
+
 
 class _Connection:
     def __init__(self, sock: ssl.SSLSocket) -> None:
@@ -41,9 +45,7 @@ class _Connection:
         self._turn = asyncio.Lock()
 
     async def read_block(self, limit: int) -> bytes:
-        if (length := int.from_bytes(await self._read(4))) > limit:
-            raise Untrusted(f"a block of {length} bytes is over the limit of {limit}")
-        return await self._read(length)
+        return await self._read(length_in(await self._read(LENGTH_BYTES), limit))
 
     async def _read(self, size: int) -> bytes:
         data = bytearray()
@@ -60,17 +62,16 @@ class _Connection:
             self._unsent += data
             while self._unsent:
                 async with asyncio.timeout(SILENCE_SECONDS):
-                    del self._unsent[
-                        : await when_ready(self.socket, self.socket.send, bytes(self._unsent[:BLOCK_BYTES]))
-                    ]
+                    sent = await when_ready(self.socket, self.socket.send, bytes(self._unsent[:BLOCK_BYTES]))
+                del self._unsent[:sent]
 
     async def send_block(self, data: bytes) -> None:
-        await self.send(len(data).to_bytes(4) + data)
+        await self.send(framed(data))
 
 
 class Gateway:
-    def __init__(self, folder: Path, handle: Handler) -> None:
-        self._folder, self._handle = folder, handle
+    def __init__(self, folder: Path, handle: Handler, make_room: MakeRoom) -> None:
+        self._folder, self._handle, self._make_room = folder, handle, make_room
         self._tasks = asyncio.TaskGroup()
         self._trusted: tuple[list[bytes], ssl.SSLContext] | None = None
 
@@ -113,8 +114,8 @@ class Gateway:
             await connection.send_block(reply)
 
     async def _carry_out(self, name: str, connection: _Connection, data: bytes) -> object:
-        async def send(tidings: control.Tidings) -> None:
-            await connection.send_block(msgspec.msgpack.encode(tidings))
+        async def send(update: control.GatherUpdate) -> None:
+            await connection.send_block(msgspec.msgpack.encode(update))
 
         request: control.Request = msgspec.msgpack.decode(data, type=control.Request)
         if isinstance(request, control.Reload | control.Flush):
@@ -124,19 +125,22 @@ class Gateway:
         if not isinstance(request, control.Publish):
             return await self._handle(request, None, send)
         with tempfile.TemporaryFile(dir=self._folder / snapshots.FOLDER, prefix="new-") as body:
-            await _receive(connection, body, self._folder / snapshots.FOLDER)
+            await _receive(connection, body, self._folder / snapshots.FOLDER, self._make_room)
             return await self._handle(request, body.fileno(), send)
 
 
-async def _receive(connection: _Connection, body: BinaryIO, home: Path) -> None:
+async def _receive(connection: _Connection, body: BinaryIO, home: Path, make_room: MakeRoom) -> None:
     """After a failure it reads on, since the operator listens only once it has sent everything."""
     failure = ""
     while block := await connection.read_block(BLOCK_BYTES):
+        if failure:
+            continue
         try:
-            if shutil.disk_usage(home).free < body.tell() + snapshots.HEADROOM_BYTES:  # It is to be copied once more.
-                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-            if not failure:
-                await in_thread(body.write, block)
+            size = body.tell() + len(block)  # The block must fit, and then a snapshot of the whole.
+            while shutil.disk_usage(home).free < len(block) + size + snapshots.HEADROOM_BYTES:
+                if not await make_room(len(block) + size):
+                    raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+            await in_thread(body.write, block)
         except OSError as error:
             failure = f"The coordinator cannot store the model: {reason(error)}. Make room there, then publish again."
         if body.tell() > MAX_FILE_BYTES:

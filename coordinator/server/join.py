@@ -13,7 +13,8 @@ from treecast_core.errors import TreecastError, Untrusted
 from treecast_core.protocol.joining import MAX_JOIN_BYTES, Bundle, JoinReply, JoinRequest
 from treecast_core.protocol.messages import decode, encode
 from treecast_core.system.daemon import now
-from treecast_core.system.sockets import Incoming, parse_ip, read_message, write_message
+from treecast_core.system.framing import framed, read_message
+from treecast_core.system.sockets import Incoming, parse_ip
 
 log = logging.getLogger(__name__)
 
@@ -85,7 +86,7 @@ async def serve(
                 undo.pop_all()
                 undo.callback(transport.close)
                 request = decode(await read_message(reader, MAX_JOIN_BYTES), JoinRequest)
-            write_message(transport, encode(await decide(address, request)))
+            transport.write(framed(encode(await decide(address, request))))
 
     async def answer_forever() -> None:
         while True:

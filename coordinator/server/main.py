@@ -54,7 +54,7 @@ async def serve(folder: Path, *, run_broker: bool) -> None:
         is_local = sockets.is_loopback(chosen.host)
         front = Front()
         transport = TlsTransport(
-            Opener(credentials), chosen.device_port, front.line_for(ANY_OTHER), MAX_HANDSHAKES, lambda: is_local
+            Opener(credentials), chosen.device_port, front.incoming_for(ANY_OTHER), MAX_HANDSHAKES, lambda: is_local
         )
         ports = {"port": chosen.port, "relay_port": chosen.relay_port, "join_port": chosen.own_join_port}
         listeners = {
@@ -73,6 +73,8 @@ async def serve(folder: Path, *, run_broker: bool) -> None:
                     return await service.publish(request, body)
                 case control.Gather():
                     return await service.gather(request, send)
+                case control.Acknowledge():
+                    service.acknowledge(request.round, request.devices)
                 case control.Look():
                     return await asyncio.to_thread(history.answer, folder, request)
                 case control.Recall():
@@ -112,11 +114,11 @@ async def serve(folder: Path, *, run_broker: bool) -> None:
             if own_broker:
                 tasks.create_task(own_broker.supervise())
             if chosen.join_port:
-                membership, joining = service.membership, front.line_for(JOIN_PROTOCOL)
+                membership, joining = service.membership, front.incoming_for(JOIN_PROTOCOL)
                 tasks.create_task(join.serve(folder, joining, membership.on_joined, membership.on_id_taken))
             if chosen.port and not chosen.broker.hosts:
-                tasks.create_task(forward(front.line_for(BROKER_PROTOCOL), chosen.broker.port))
-            tasks.create_task(Gateway(folder, handle).serve(front.line_for(OPERATOR_PROTOCOL)))
+                tasks.create_task(forward(front.incoming_for(BROKER_PROTOCOL), chosen.broker.port))
+            tasks.create_task(Gateway(folder, handle, service.make_room).serve(front.incoming_for(OPERATOR_PROTOCOL)))
             for key, listener in listeners.items():
                 tasks.create_task(front.serve(listener, JOIN_PROTOCOL if key == "join_port" else None))
             await control_server.serve(folder, handle, on_ready)

@@ -94,9 +94,8 @@ class Matchmaker:
         is_trying = False
         for device in untried:
             trials = self._trials[device.id]
-            with_proven = (
-                bool(proven) and trials[version, True] < MAX_TRIALS
-            )  # That they have passed is their own word.
+            # That a partner has passed is only its own word, so in the end the others are tried too.
+            with_proven = bool(proven) and trials[version, True] < MAX_TRIALS
             if now() - self._tried_at.get((device.id, version), -TRIAL_SECONDS) < TRIAL_SECONDS:
                 is_trying = True
             elif trials[version, with_proven] < MAX_TRIALS and (

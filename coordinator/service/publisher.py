@@ -87,10 +87,13 @@ class Publisher:
             try:
                 return await asyncio.to_thread(self._snapshots.take, fd, manifest, bases)
             except NoRoom as error:
-                size = manifest.size if manifest else os.fstat(fd).st_size
-                async with self._steering.lock:
-                    if not await self._housekeeping.prune_snapshots(room_for=size):
-                        raise TreecastError(f"{error} {self._housekeeping.advice_on_space()}") from None
+                if not await self.make_room(manifest.size if manifest else os.fstat(fd).st_size):
+                    raise TreecastError(f"{error} {self._housekeeping.advice_on_space()}") from None
+
+    async def make_room(self, size: int) -> bool:
+        """Returns whether a snapshot gave way."""
+        async with self._steering.lock:
+            return await self._housekeeping.prune_snapshots(room_for=size)
 
     async def _plan(
         self, request: Publish, recipients: list[Device], profile: FileProfile, file_sha256: bytes
@@ -177,10 +180,7 @@ class Publisher:
             if number not in self._fleet.targets():
                 raise TreecastError(f"Round {number} is not any device's target, so there is nothing to cancel.")
             live = self._rounds.load(number)
-            if channel not in (None, live.channel):
-                raise UsageError(
-                    f"Round {number} is in the channel {live.channel}. Give only the round or the channel."
-                )
+            live.check_channel(channel)
             live.cancel()
             was_standing = any(each.round == number for each in self._fleet.record.standing)
             self._fleet.end_standing(lambda each: each.round == number)

@@ -2,8 +2,10 @@
 
 import asyncio
 import logging
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from coordinator.admin.signer import Signer
@@ -19,7 +21,7 @@ from coordinator.control import (
     Watch,
 )
 from coordinator.fleet.fleet import Fleet
-from coordinator.fleet.views import diagnose, fleet_view
+from coordinator.fleet.views import channel_views, diagnose, fleet_view
 from coordinator.gathering.gatherer import Gatherer
 from coordinator.gathering.method import Send
 from coordinator.gathering.reception import Reception
@@ -42,7 +44,7 @@ from coordinator.service.recovery import Recovery
 from coordinator.service.root import Root
 from coordinator.service.steering import Steering
 from coordinator.settings import CoordinatorSettings
-from treecast_core.errors import TreecastError, UsageError
+from treecast_core.errors import TreecastError
 from treecast_core.protocol.messages import ErrorReport
 from treecast_core.protocol.mqtt import Broker, Session
 from treecast_core.protocol.names import ROOT, Topics
@@ -252,13 +254,18 @@ class Service:
         if number is None:
             number = self._fleet.record.last_round if channel is None else self._fleet.latest_round_of(channel)
         live = self._latest_of(number)
-        if channel not in (None, live.channel):
-            raise UsageError(f"Round {number} is in the channel {live.channel}. Give only the round or the channel.")
+        live.check_channel(channel)
         return Started(live.number, live.config.sha256.hex(), live.config.size, len(live.outcomes), [], 0, "", [])
 
     async def gather(self, request: Gather, send: Send) -> Gathered:
         with self._rounds.kept(self._latest_of(request.round)) as live:
-            return await self._gatherer.gather(request, live, send)
+            return await self._gatherer.gather(request, live, send, partial(self._why_stuck, live))
+
+    def acknowledge(self, number: int, devices: Iterable[str]) -> None:
+        self._reception.acknowledge(self._latest_of(number), devices)
+
+    async def make_room(self, size: int) -> bool:
+        return await self._publisher.make_room(size)
 
     def _latest_of(self, number: int) -> Round:
         live = self._rounds.load(number)
@@ -270,11 +277,12 @@ class Service:
     def describe(self, channel: str | None = None) -> FleetView:
         problem, loaded = self._broker.problem, self._rounds.loaded()
         notes = [f"The coordinator has a problem: {problem}."] if problem else []
-        cancelled = {live.number for live in loaded if live.record.cancelled}
         stuck = {live.number: why for live in loaded if (why := self._why_stuck(live))}
-        return fleet_view(
-            self._fleet, now(), [*notes, *self.membership.notes(), *self._gatherer.notes()], cancelled, stuck, channel
-        )
+        notes += [*self.membership.notes(), *self._gatherer.notes()]
+        return fleet_view(self._fleet, now(), notes, self._cancelled(), stuck, channel)
+
+    def _cancelled(self) -> set[int]:
+        return {live.number for live in self._rounds.loaded() if live.record.cancelled}
 
     def statistics(self) -> Statistics:
         latest = None
@@ -284,7 +292,7 @@ class Service:
         return Statistics(
             self._fleet,
             latest,
-            self.describe().channels,
+            channel_views(self._fleet, self._cancelled()),
             errors,
             sent,
             self._broker.connected,

@@ -122,7 +122,7 @@ class Steering:
             raise TreecastError(f"{error} This change to round {number} takes effect once that works.") from None
         self._root.review()
         for revision in revisions:
-            self._root.link_children(revision.first_hop)
+            self._root.ensure_links(revision.first_hop)
         await self._send(revisions)
 
     async def _send(self, revisions: list[_Revision]) -> None:

@@ -83,7 +83,9 @@ class Contribution:
         if self._intake.free_at <= time:
             self.inlet.grant(min(WINDOW_BYTES, self._intake.window(0)))
         held_until = [at for at in (self._send_limit.free_at * bool(ready), self._intake.free_at) if at > time]
-        if held_until and not self._timer:
+        if held_until and not (self._timer and self._timer.when() <= min(held_until) + 1e-6):
+            if self._timer:
+                self._timer.cancel()
             self._timer = asyncio.get_running_loop().call_at(min(held_until) + 1e-6, self._on_timer)
 
     def _can_send(self, stripe: int) -> bool:

@@ -14,6 +14,7 @@ from edge_agent.replies.jobs import BATCH_BYTES, REPLACED, Batch, Job, Request
 from treecast_core.arrays import pads, replies, scale, tensors
 from treecast_core.errors import Untrusted, reason
 from treecast_core.relay.content import folders, sources
+from treecast_core.system.framing import framed, read_block
 from treecast_core.system.libc import reuse_freed_memory
 
 
@@ -53,9 +54,9 @@ def _batches(job: Job) -> Iterator[list[bytes]]:
 def main() -> None:
     reuse_freed_memory()
     jobs, requests, answers = Jobs(), sys.stdin.buffer, sys.stdout.buffer
-    while length := int.from_bytes(requests.read(4)):
-        data = msgspec.msgpack.encode(jobs.answer(msgspec.msgpack.decode(requests.read(length), type=Request)))
-        answers.write(len(data).to_bytes(4) + data)
+    while request := read_block(requests.read):
+        data = msgspec.msgpack.encode(jobs.answer(msgspec.msgpack.decode(request, type=Request)))
+        answers.write(framed(data))
         answers.flush()
 
 

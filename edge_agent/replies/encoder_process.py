@@ -12,7 +12,7 @@ import msgspec
 from edge_agent.replies.jobs import MAX_MESSAGE_BYTES, Batch, Request
 from treecast_core.errors import Untrusted
 from treecast_core.system.daemon import now, wait_for
-from treecast_core.system.sockets import read_message, write_message
+from treecast_core.system.framing import framed, read_message
 
 WARM_SECONDS = 60  # Loading NumPy takes a small device longer than a small reply takes to travel.
 LINGER_SECONDS = 10
@@ -75,7 +75,7 @@ class EncoderProcess:
         while self._jobs or self._answers or now() < self._needed_until:
             await wait_for(self._woken, LINGER_SECONDS / 10)
             while self._unsent:
-                write_message(writer, msgspec.msgpack.encode(self._unsent.pop(0)))
+                writer.write(framed(msgspec.msgpack.encode(self._unsent.pop(0))))
 
     async def _read_answers(self, reader: asyncio.StreamReader) -> None:
         while True:

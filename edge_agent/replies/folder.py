@@ -8,7 +8,6 @@ the agent follows no link here.
 import errno
 import fcntl
 import os
-import re
 import stat
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -16,7 +15,7 @@ from pathlib import Path
 
 import msgspec
 
-from edge_agent.storage.layout import folder_name, names_in
+from edge_agent.storage.layout import FOLDER_NAME, folder_name, names_in
 from treecast_core.protocol.messages import Name
 from treecast_core.relay.wire.frames import Notice
 from treecast_core.system.files import SHARED, remove, set_mode
@@ -42,7 +41,7 @@ class Note(msgspec.Struct, frozen=True):
 
 def round_of(name: str) -> int:
     """0 if it is not a reply's name."""
-    return int(found[1]) if (found := re.fullmatch(r"([1-9][0-9]{0,15})-[0-9a-f]{64}", name)) else 0
+    return int(found[1]) if (found := FOLDER_NAME.fullmatch(name)) else 0
 
 
 def make(folder: Path) -> None:
@@ -85,8 +84,8 @@ def read_bytes(path: Path) -> bytes:
         return file.read(note.notice.size)
 
 
-def bury(path: Path) -> None:
-    """It works on a full disk."""
+def replace_with_empty(path: Path) -> None:
+    """The empty file keeps the round from getting a second reply. Deleting comes first, for a full disk."""
     remove(path)
     os.close(os.open(path, os.O_CREAT | os.O_EXCL, SHARED))
 

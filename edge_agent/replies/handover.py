@@ -72,7 +72,7 @@ def _refuse_second(path: Path, number: int) -> None:
 
 
 def _share(path: Path, mode: int) -> None:
-    """With the agent, whoever we are."""
+    """Gives the path its parent's group, and as root its owner too, so that the agent can use it."""
     parent = path.parent.stat()
     set_owner(path, parent.st_uid if os.geteuid() == 0 else -1, parent.st_gid)
     set_mode(path, mode)

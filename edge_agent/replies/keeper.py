@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 LOOK_SECONDS = 10
 HEARTBEAT_SECONDS = 20
 MIN_DIAL_SECONDS = 0.5
-KEPT_SECONDS = 3600  # Once it has been taken, and while no newer round comes. It may be asked for in the other way too.
+KEPT_SECONDS = 3600  # A reply that was taken stays this long, unless a newer round comes: collect may follow average.
 
 
 @dataclass
@@ -72,9 +72,12 @@ class Keeper:
             self.look()
 
     def on_root_back(self) -> None:
+        self._forget_failed_dials()
+        self.look()
+
+    def _forget_failed_dials(self) -> None:
         self._dial_at, self._dial_pause = 0, MIN_DIAL_SECONDS
         self._links.forget_failures(ROOT)
-        self.look()
 
     def on_root_link_changed(self) -> None:
         for reply in self._replies.values():
@@ -104,7 +107,7 @@ class Keeper:
         for reply in (found[name] for name in found.keys() - before.keys()):
             log.info("Round %d: a reply of %d bytes is ready", reply.notice.round, reply.notice.size)
             self._tell(reply.notice)
-            self._dial_at, self._dial_pause = 0, MIN_DIAL_SECONDS
+            self._forget_failed_dials()
             if reply.notice.layout:
                 self._on_summable()
 
@@ -127,11 +130,11 @@ class Keeper:
         """The root may not be able to dial us when it wants the reply."""
         if not self._replies:
             return
-        if link := self._links.get(ROOT):
+        for link in self._links.all_to(ROOT):  # A sum under way stays on the link that it began on.
             if now() - link.last_sent >= HEARTBEAT_SECONDS:
                 self._dial_pause = MIN_DIAL_SECONDS
                 link.send(frames.Heartbeat())
-        elif now() >= self._dial_at:
+        if ROOT not in self._links and now() >= self._dial_at:
             self._dial_at = now() + random.uniform(1, 2) * self._dial_pause
             self._dial_pause = min(LOOK_SECONDS, 1.5 * self._dial_pause)
             self._links.dial(Peer(ROOT, self._root()))
@@ -144,7 +147,7 @@ def _tidy(folder: Path, known: dict[str, Reply], unwanted: set[str], stored_roun
     for path in (folder / name for name in names_in(folder) if replies.round_of(name)):
         try:
             if path.name in unwanted:
-                replies.bury(path)
+                replies.replace_with_empty(path)
             elif path.name in known:
                 found[path.name] = known[path.name]
             elif note := replies.read_note(path):

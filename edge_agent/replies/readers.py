@@ -25,9 +25,9 @@ def get_ready(call: frames.RollCall, reply: Reply, model: Path | None) -> frames
     secret = os.urandom(SECRET_BYTES)
     if not call.is_sum:
         return frames.Ready(call.attempt, secret, coding=_best_coding(reply, model) if call.may_code else None)
-    if not (model and (note := folder.read_note(reply.path))):
+    if not model:
         raise TreecastError("it no longer has the round's model")
-    if note.notice != reply.notice:
+    if not (note := folder.read_note(reply.path)) or note.notice != reply.notice:
         raise TreecastError(REPLACED)
     return frames.Ready(call.attempt, secret, note.survey, note.layout if call.with_layout else b"")
 

@@ -62,7 +62,7 @@ class Replier:
 
     def _open(self, root: Link, call: frames.RollCall) -> None:
         self._end(call.attempt)
-        root.reader.limit = max(root.reader.limit, frames.MAX_DATA_FRAME)
+        root.reader.allow(frames.MAX_DATA_FRAME)
         attempt = self._attempts[call.attempt] = _Attempt(call.attempt, root, asyncio.Future())
         attempt.task = self._tasks.create_task(self._take_part(attempt, call))
 
@@ -98,7 +98,7 @@ class Replier:
         relay = self._relay
         contribution = attempt.contribution = Contribution(order, relay.send_limit, relay.intake)
         peers = {peer for route in order.routes for peer in (*route.parents, *route.children)}
-        relay.link_children(peers)
+        relay.ensure_links(peers)
         for link in filter(None, (relay.links.get(peer.id) for peer in peers)):
             contribution.inlet.attach(link)
         while attempt.early:

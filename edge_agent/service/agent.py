@@ -186,7 +186,7 @@ class Agent:
             target.config.channel, assignment=encode(assignment), is_removed=target.place.ends_channel
         )
         if self._adopt(target).transfer:
-            self._relay.link_children(child for route in target.place.routes for child in route.children)
+            self._relay.ensure_links(child for route in target.place.routes for child in route.children)
 
     def _refuse_config(self, payload: bytes, why: str) -> None:
         if self._unverified_config is payload and not self._state_file.state.upgrade_advice:

@@ -9,7 +9,7 @@ import msgspec
 
 from edge_agent.service.runner import MAX_MESSAGE_BYTES, run_child
 from treecast_core.errors import UsageError
-from treecast_core.system.sockets import read_message, write_message
+from treecast_core.system.framing import framed, read_message
 
 
 async def serve_command() -> None:
@@ -31,5 +31,5 @@ async def serve_command() -> None:
 
     watcher = asyncio.create_task(stop_when_the_agent_hangs_up())
     with closing(writer):
-        write_message(writer, (await command).encode(errors="replace"))
+        writer.write(framed((await command).encode(errors="replace")))
     watcher.cancel()

@@ -15,7 +15,7 @@ from treecast_core.system.daemon import wait_for
 from treecast_core.system.sockets import ip_version
 
 SPREAD_SECONDS = 30  # A whole fleet reconnects when the broker restarts.
-CONFIRM_SECONDS = 20  # A link that leads nowhere has ended by then.
+CONFIRM_SECONDS = 20  # By then a link whose Hello goes unacknowledged has been closed.
 MAX_RETRY_SECONDS = 900
 
 
@@ -40,6 +40,7 @@ class Greeter:
         pause: float | None = None
         while True:
             await wait_for(self._woken, pause)
+            # From a new location we greet at once. Otherwise we wait a random time, which starts again if we are woken.
             if self._location == self._greeted_from and await wait_for(self._woken, random.uniform(0, SPREAD_SECONDS)):
                 self._woken.set()
                 continue
@@ -48,7 +49,7 @@ class Greeter:
             if any(await asyncio.gather(*(self._greet(version, versions) for version in versions))):
                 self._greeted_from, pause = location, None
             else:
-                pause = min(MAX_RETRY_SECONDS, 2 * (pause or 1))
+                self._is_due, pause = True, min(MAX_RETRY_SECONDS, 2 * (pause or 1))
 
     async def _greet(self, version: int, versions: tuple[int, ...]) -> bool:
         """Only one link can lead from our port to the root's. If it still works, our public address is as it was."""

@@ -47,7 +47,7 @@ async def serve(folder: Path) -> None:
 
         def is_local() -> bool:
             """A proxy on this machine may lead anywhere."""
-            if egress.proxy_for(chosen.coordinator):
+            if any(map(egress.proxy_for, [chosen.coordinator, *state_file.broker_hosts()])):
                 return chosen.coordinator in sockets.LOOPBACK_NAMES
             return not broker.local_host or sockets.parse_ip(broker.local_host).is_loopback
 

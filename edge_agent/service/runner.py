@@ -14,7 +14,7 @@ import msgspec
 from edge_agent.service.output import Output
 from edge_agent.storage.models import Model
 from treecast_core.errors import Untrusted, printable, reason
-from treecast_core.system.sockets import read_message, write_message
+from treecast_core.system.framing import framed, read_message
 
 PLACEHOLDERS = ("path", "round", "sha256", "channel")
 SOCKET_VARIABLE = "TREECAST_COMMAND_SOCKET"
@@ -116,7 +116,7 @@ async def _run_in_service(path: str, words: Sequence[str], variables: Mapping[st
             return f"cannot start {name}: no command service ({reason(error)}). Run `treecast-agent install` again"
         reader, writer = await asyncio.open_unix_connection(sock=sock)
         try:
-            write_message(writer, msgspec.json.encode([list(words), dict(variables)]))
+            writer.write(framed(msgspec.json.encode([list(words), dict(variables)])))
             return (await read_message(reader, MAX_MESSAGE_BYTES)).decode(errors="replace")
         except (OSError, EOFError, Untrusted):
             await asyncio.sleep(SIGNAL_SECONDS)

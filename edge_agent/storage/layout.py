@@ -69,6 +69,9 @@ def _seal_of_folder(path: Path) -> Seal | None:
     return Seal(path.name, size, modified, changed, count)
 
 
+FOLDER_NAME = re.compile(r"([1-9][0-9]{0,15})-([0-9a-f]{64})")
+
+
 def folder_name(round_number: int, sha256: bytes) -> str:
     return f"{round_number}-{sha256.hex()}"
 
@@ -164,7 +167,7 @@ def names_in(folder: Path) -> list[str]:
 def model_folders(agent_folder: Path, channel: str, listed_in: str = MODELS_FOLDER) -> list[ModelFolder]:
     """Newest first."""
     names = names_in(channel_folder(agent_folder / listed_in, channel))
-    matches = filter(None, (re.fullmatch(r"([1-9][0-9]{0,15})-([0-9a-f]{64})", name) for name in names))
+    matches = filter(None, (FOLDER_NAME.fullmatch(name) for name in names))
     folders = [ModelFolder(agent_folder, channel, int(match[1]), bytes.fromhex(match[2])) for match in matches]
     return sorted(folders, key=lambda folder: -folder.round)
 

@@ -109,7 +109,7 @@ class Models:
             if time.monotonic() >= deadline:
                 raise ModelTimeout(
                     f"No such model reached {self.folder} within {timeout:g} s. `treecast-agent check` tells why."
-                    + self._hint_at_channels()
+                    + hint_at_channels(self)
                 )
             time.sleep(POLL_SECONDS)
         return model
@@ -140,14 +140,6 @@ class Models:
             )
         folder = ModelFolder(self.folder, held.channel, held.round, bytes.fromhex(held.sha256))
         hand_in(folder, held.path, update, weight, {} if metrics is None else metrics)
-
-    def _hint_at_channels(self) -> str:
-        names = self.channels()
-        return (
-            f" Nothing is in the channel {self.channel}, but in {', '.join(names)}."
-            if names and self.channel not in names
-            else ""
-        )
 
     def _find(self, is_wanted: Callable[[ModelFolder], bool]) -> Iterator[Model]:
         try:
@@ -185,3 +177,9 @@ def hold(folder: ModelFolder) -> Model | None:
         let_go = undo.pop_all().close
         _holds[id(model)] = weakref.finalize(model, let_go)
         return model
+
+
+def hint_at_channels(models: Models) -> str:
+    """For someone who may have named the wrong one."""
+    names = models.channels()
+    return f" Other channels have a model: {', '.join(names)}." if names and models.channel not in names else ""

@@ -112,11 +112,12 @@ class SimulatedFleet:
         request = Gather(number, is_sum, needed or len(self.record(number)[2]), grace, timeout, max_bytes, bits)
         sink.prepare(request)
 
-        async def send(tidings):
-            if not isinstance(tidings, GatherProgress):
-                sink.write(tidings) if isinstance(tidings, Piece) else sink.count(tidings)
+        async def send(update):
+            if not isinstance(update, GatherProgress):
+                sink.write(update) if isinstance(update, Piece) else sink.count(update)
 
         gathered = await self.service.gather(request, send)
+        self.service.acknowledge(number, sink.counted)
         await self.service.save()
         return gathered.missing
 

@@ -3,12 +3,15 @@
 import asyncio
 import os
 import random
+import shutil
 import zlib
 
 import numpy as np
 import pytest
 import safetensors.numpy
 
+from coordinator.gathering import averaging
+from coordinator.rounds.snapshots import Snapshots
 from tests.means import assert_mean, every_kind, trained
 from tests.simulation.fleet import SimulatedFleet
 from tests.simulation.world import FakeLink
@@ -416,3 +419,37 @@ def test_replies_that_have_been_deleted_are_not_waited_for(tmp_path, simulate):
     missing, seconds = simulate(in_round(fleet, steps))
 
     assert ["deleted" in why for why in missing.values()] == [True, True] and seconds < 1
+
+
+@pytest.mark.parametrize("bytes_per_number", [15, 17])
+def test_replies_of_another_layout_need_sixteen_bytes_of_disk_for_each_number(
+    bytes_per_number, tmp_path, simulate, monkeypatch
+):
+    fleet, update = Training(tmp_path, 3), {"lora": np.ones(10_000, "f4")}
+
+    async def steps():
+        free = averaging.SPARE_BYTES + bytes_per_number * 10_000
+        monkeypatch.setattr(Snapshots, "has_room", lambda _self, size, without=(): size <= free)
+        for name in fleet.devices:
+            fleet.reply(name, 1, update)
+        return (await fleet.average(1))[2]
+
+    missing = simulate(in_round(fleet, steps, train=False))
+
+    assert ["no room" in why for why in missing.values()] == [True] * (3 if bytes_per_number < 16 else 0)
+
+
+def test_nobody_is_awaited_who_cannot_get_the_model(tmp_path, simulate):
+    fleet = Training(tmp_path, 1)
+
+    async def steps():
+        await fleet.kill("d0")
+        number = await fleet.publish(b"a task")
+        await fleet.kill(ROOT)
+        shutil.rmtree(tmp_path / ROOT / "models")
+        fleet.start(ROOT)
+        fleet.start("d0")
+        await asyncio.sleep(30)
+        return (await asyncio.wait_for(fleet.collect(number), 600))[1]
+
+    assert "no longer has the file" in simulate(in_round(fleet, steps, train=False))["d0"]

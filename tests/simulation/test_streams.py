@@ -68,7 +68,7 @@ async def linked_pair(folder):
     one, other = Node(hosts, "one", folder), Node(hosts, "other", folder)
     tasks = [asyncio.create_task(node.relay.run()) for node in (one, other)]
     await asyncio.sleep(0.1)
-    await one.relay.links.connect("other", (("other", 1),))
+    await one.relay.links.connect(Peer("other", (("other", 1),)))
     try:
         yield one, other, tasks
     finally:

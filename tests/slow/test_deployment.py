@@ -276,6 +276,7 @@ def test_unfit_folders_are_refused_whole_and_a_disk_on_models_is_used_and_kept(m
 
     machine.run(
         """mkdir -p /var/lib/treecast-agent/models; mount -t tmpfs none /var/lib/treecast-agent/models
+        mkdir pi/replies; mkfifo pi/replies/.bell  # As an agent that has run leaves it.
         mv fleet pi /tmp/; treecast install --dir /tmp/fleet; treecast-agent install --dir /tmp/pi
         test ! -e /tmp/fleet; test ! -e /tmp/pi"""
     )

@@ -14,7 +14,7 @@ from flwr.serverapp import strategy as flower
 from flwr.supercore.task_identity import TaskIdentity
 
 from tests.harness import Fleet
-from treecast_flower import TreecastGrid, strategies, treecast_mod
+from treecast_flower import TreecastGrid, messaging, strategies, treecast_mod
 
 NODES = range(1, 8)  # Bulyan needs seven. The last three have no agent.
 
@@ -204,3 +204,14 @@ def test_without_the_coordinator_replies_that_were_handed_over_come_through_flow
 
     np.testing.assert_allclose(*(result.arrays["10"].numpy() for result in results), atol=1e-5)
     assert "reply of d1 comes through Flower" in caplog.text
+
+
+def test_two_questions_to_one_node_each_get_their_own_answer(fleet, monkeypatch):
+    def echo(message, _context):
+        return Message(message.content, reply_to=message)
+
+    questions = [Message(RecordDict({"n": MetricRecord({"n": n})}), 1, "query") for n in range(2)]
+
+    answers = messaging.ask(LocalGrid(fleet, monkeypatch, echo), questions, 1)
+
+    assert [answer.content["n"]["n"] for answer in answers] == [0, 1]

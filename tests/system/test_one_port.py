@@ -11,9 +11,11 @@ import pytest
 import yaml
 
 from coordinator import Coordinator, TreecastError, settings
+from coordinator.rounds import snapshots
 from edge_agent import Models
 from tests.folders import random_tree, write_tree
 from tests.harness import free_port, until
+from tests.harness.disks import mount_disk
 from tests.harness.fleet import run
 from treecast_core.system.bundle import device_credentials
 
@@ -137,3 +139,14 @@ def test_a_revoked_operator_and_a_device_are_refused(make_fleet):
         with pytest.raises(TreecastError, match="refuses this operator"):
             waiting.result()
     assert fleet.device("d1").online
+
+
+def test_spare_snapshots_give_way_to_an_operators_model(make_fleet):
+    fleet = make_fleet(1)
+    fleet.cli("operator", "laptop", "--out", folder := fleet.home / "operator")
+    mount_disk(fleet, fleet.folder / snapshots.FOLDER, snapshots.HEADROOM_BYTES + 25_000_000)
+    fleet.send(fleet.file(10_000_000), channel="earlier")
+
+    assert Coordinator(folder).publish(fleet.file(10_000_000)).wait().quorum_met
+    with pytest.raises(TreecastError, match="Make room there"):
+        Coordinator(folder).publish(fleet.file(20_000_000))

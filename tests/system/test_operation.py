@@ -68,7 +68,7 @@ def test_a_token_in_the_image_joins_on_first_boot_even_if_the_coordinator_comes_
 
 def test_clones_are_named_and_disturb_nobody(make_fleet):
     fleet = make_fleet(4, mbit=8)
-    shutil.copytree(fleet.home / "d1", fleet.home / "clone")
+    shutil.copytree(fleet.home / "d1", fleet.home / "clone", ignore=shutil.ignore_patterns(".bell"))
     fleet.start_agent("clone")
 
     until(lambda: "cloned" in (fleet.device("d1").problem or ""))
@@ -248,6 +248,6 @@ def test_a_request_of_another_release_is_refused_and_not_taken_for_the_whole_fle
 
     for request in ({"type": "Publish", "name": "m", "to": ["x"]}, {"type": "Start", "name": "m", "only": ["x"]}):
         with fleet.file(10).open() as file, pytest.raises(TreecastError, match="different releases"):
-            client.call(fleet.folder, request, control.Started, [file.fileno()])
+            client.call(fleet.folder, request, control.Started, file.fileno())
 
     assert fleet.view().round is None

@@ -10,7 +10,7 @@ import psutil
 import pytest
 import safetensors.numpy
 
-from coordinator import TreecastError, UsageError
+from coordinator import TreecastError, UsageError, fetching
 from edge_agent import Models
 from tests.folders import write_tree
 from tests.harness.fleet import BIN
@@ -129,8 +129,8 @@ def test_an_interrupted_collect_resumes(make_fleet):
     words = BIN / "treecast", "collect", "--dir", fleet.folder, "--out", fleet.home / "out", "--json"
     collecting = fleet.spawn("collect", *words)
     until(lambda: any(path.stat().st_size > 500_000 for path in fleet.home.glob("out/.*.part")))
-    collecting.send_signal(signal.SIGINT)
-    assert collecting.wait() == 1
+    collecting.kill()
+    assert collecting.wait() == -signal.SIGKILL
 
     assert json.loads(subprocess.check_output(words))["wire_bytes"] < 2_600_000
     assert json.loads(subprocess.check_output(words))["wire_bytes"] == 0
@@ -170,3 +170,20 @@ def test_in_16_bits_the_server_keeps_changes_that_are_too_small_for_them(dtype, 
     np.testing.assert_array_equal(mean.arrays["mask"], master["mask"])
     assert mean.metric("loss") == pytest.approx(1.6)
     assert list(delivery.average(devices=["d2"], timeout=60).weights) == ["d2"]
+
+
+def test_a_reply_is_not_lost_if_the_caller_fails_to_store_it(make_fleet, monkeypatch):
+    fleet = make_fleet(1)
+    delivery = fleet.coordinator.publish(model := every_kind(0, 100))
+    updates = reply_all(fleet, delivery, model)
+    fleet.send(b"the next round")
+
+    with monkeypatch.context() as patch, pytest.raises(TreecastError, match="Cannot store"):
+        patch.setattr(fetching, "sync", failing_log)
+        delivery.average(out=fleet.home / "mean")
+    fleet.send(b"another channel", channel="other")  # A receipt would have arrived by now.
+    mean = delivery.average()
+
+    assert mean.quorum_met
+    assert_mean(mean.arrays, model, updates, mean.weights)
+    until(lambda: not any(path.stat().st_size for path in fleet.home.glob("d1/replies/1-*")))

@@ -40,7 +40,7 @@ def test_the_round_trip_is_the_best_that_the_kernel_knows(tcp_info, seconds):
 def test_a_device_without_netlink_still_has_the_address_that_reaches_the_broker(monkeypatch):
     monkeypatch.setattr(ifaddr, "get_adapters", refuse)
 
-    assert location.addresses("192.0.2.7", 7400, None) == (("192.0.2.7", 7400),)
+    assert location.addresses("192.0.2.7", 7400, None, is_local=False) == (("192.0.2.7", 7400),)
 
 
 def test_a_name_is_judged_by_the_addresses_that_it_has():

@@ -79,22 +79,22 @@ def change_between(base: Block, reply: Block) -> Change:
         low, high = float(values.min()), float(values.max())
         if np.isfinite(high - low):
             return Change(values, low, high)
-        is_odd = ~np.isfinite(old)
-        kept = is_odd & ((new == old) | (np.isnan(new) & np.isnan(old)))
-        values = np.where(kept, 0, np.subtract(new, np.where(is_odd, 0, old), dtype=np.float64))
-    return Change(values, float(values.min()), float(values.max()), kept, bool((is_odd & ~kept).any()))
+        is_nonfinite = ~np.isfinite(old)
+        kept = is_nonfinite & ((new == old) | (np.isnan(new) & np.isnan(old)))
+        values = np.where(kept, 0, np.subtract(new, np.where(is_nonfinite, 0, old), dtype=np.float64))
+    return Change(values, float(values.min()), float(values.max()), kept, bool((is_nonfinite & ~kept).any()))
 
 
-def moved(base: Block, mean_change: Floats, dtype: str, *, keeps_odd: bool, may_be_negative: bool) -> Raw:
-    """The block of the mean. The model's NaNs and infinities stay with `keeps_odd`, and where the change is NaN."""
+def moved(base: Block, mean_change: Floats, dtype: str, *, keeps_nonfinite: bool, may_be_negative: bool) -> Raw:
+    """The mean's block. The model's NaNs and infinities stay with `keeps_nonfinite`, and where the change is NaN."""
     if dtype not in LARGEST:
         return _moved_integers(base.raw, mean_change)
     old, largest = base.values, LARGEST[dtype]
     with np.errstate(all="ignore"):
         stays, new = mean_change == 0, old + mean_change
-        if (is_odd := ~np.isfinite(old)).any():
-            stays = np.where(is_odd, keeps_odd | np.isnan(mean_change), stays)
-            new = np.where(is_odd, mean_change, new)
+        if (is_nonfinite := ~np.isfinite(old)).any():
+            stays = np.where(is_nonfinite, keeps_nonfinite | np.isnan(mean_change), stays)
+            new = np.where(is_nonfinite, mean_change, new)
         if not may_be_negative:  # A change too small to count must not leave a negative number of the model's.
             stays &= ~(old < 0)
         raw = rounded_to(dtype, np.clip(new, -largest if may_be_negative else 0, largest, out=new))

@@ -21,7 +21,8 @@ def _keystream(secret: bytes) -> CipherContext:
 
 
 def addends(stream: Iterable[bytes], chunk_size: int, secret: bytes) -> Iterator[bytes]:
-    """The last is filled up to whole words. It comes only once the stream has ended without an error."""
+    """Cuts the stream into chunks and pads each. The last is filled up to whole words, and comes only once the stream
+    has ended without an error, so a damaged reply never completes a sum."""
     keystream, waiting = _keystream(secret), bytearray()
 
     def hidden(chunk: bytes | bytearray) -> bytes:

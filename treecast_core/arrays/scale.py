@@ -17,8 +17,8 @@ PER_DOUBLING = 16
 ZERO = -(1 << 15)
 MAX_SPREAD = 2.0**930  # Times any weight and any group's size, it still fits into a float64.
 LEAST_STEP, MOST_STEP = -1074, 1000  # In doublings, as are the next two.
-# Each device rounds by half a step, so the mean is off by half of this share of a tensor's largest magnitude at most.
-# With the rounding to float32 that stays under 2^-22.
+# A float's step is at most 2**FLOAT_STEP of its tensor's largest magnitude. Rounding moves the mean by half a step at
+# most, which with float32's own rounding stays under 2^-22 of that magnitude.
 FLOAT_STEP = math.log2(1.45) - 22
 INTEGER_STEP = -22  # Of 1. It is a power of two, so whole weights give an exact mean.
 MIN_WIDTH, MAX_WIDTH = 8, 56

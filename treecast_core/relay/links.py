@@ -16,11 +16,11 @@ from treecast_core.system.sockets import ip_version
 
 IDLE_LINK_SECONDS = 120  # A NAT remembers a quiet connection for longer than this, so links need no keep-alives.
 LINKS_PER_PEER = 4
-USUAL_OF_LINKS = 8
+ROUND_TRIP_SAMPLES = 8  # `usual_round_trip` is a moving average over about this many new links.
 MIN_REDIAL_SECONDS = 1.0
 MAX_REDIAL_SECONDS = 20.0
-KNOCK_SECONDS = 0.05
-CROSSING_SECONDS = 1.0  # For a handshake that has begun on our listener.
+KNOCK_SECONDS = 0.05  # A punch that has not connected by then asks the root to have the peer dial us.
+CROSSING_SECONDS = 1.0  # If the peer's dial already holds this pair of ports, its handshake gets this long.
 KEEP_DIALLING_SECONDS = 12.0  # A link to an address that has gone takes most of this to end.
 
 
@@ -62,6 +62,9 @@ class LinkPool:
     def get(self, peer: str) -> Link | None:
         links = self._links.get(peer)
         return links[-1] if links else None
+
+    def all_to(self, peer: str) -> list[Link]:
+        return list(self._links.get(peer, ()))
 
     def all(self) -> list[Link]:
         return [link for table in (self._links, self._incompatible) for links in table.values() for link in links]
@@ -134,7 +137,7 @@ class LinkPool:
         for peer in peers:
             if not peer.addresses:
                 continue
-            self._ensured[peer] = now() + KEEP_DIALLING_SECONDS
+            self._ensured[peer] = max(now(), self._backoffs.get(peer.id, _Backoff()).next_at) + KEEP_DIALLING_SECONDS
             if link := self.get(peer.id):
                 link.send(Heartbeat())  # If the peer has rebooted, this resets the link and we dial again.
             else:
@@ -157,7 +160,7 @@ class LinkPool:
             if backoff.is_dialling or now() < backoff.next_at + MAX_REDIAL_SECONDS
         }
         for link in self.all():
-            if now() - max(link.last_heard, link.last_sent) > IDLE_LINK_SECONDS:
+            if now() - _last_used(link) > IDLE_LINK_SECONDS:
                 link.close()
         return bool(self._ensured)
 
@@ -173,10 +176,10 @@ class LinkPool:
             link.close()
             return
         if len(links) > LINKS_PER_PEER:
-            links[0].close()
+            min(links[:-1], key=_last_used).close()
         if not link.is_compatible:
             return
-        self.usual_round_trip += (link.round_trip - self.usual_round_trip) / min(len(self._links), USUAL_OF_LINKS)
+        self.usual_round_trip += (link.round_trip - self.usual_round_trip) / min(len(self._links), ROUND_TRIP_SAMPLES)
         for older in links:
             if older.remote[0] != link.remote[0] and not older.blocked:
                 older.send(Heartbeat())  # If the peer has left that address, this goes unanswered and ends the link.
@@ -197,3 +200,7 @@ class LinkPool:
         if not table[link.peer]:
             del table[link.peer]
         self._user.on_close(link, offence)
+
+
+def _last_used(link: Link) -> float:
+    return max(link.last_heard, link.last_sent)

@@ -108,9 +108,9 @@ class Relay:
         """It gets the frames of the way up, and all that happens to links."""
         self._ways_up.append(way_up)
 
-    def link_children(self, children: Iterable[Peer]) -> None:
-        """Makes sure that these children have a link to subscribe on."""
-        self.links.ensure(children)
+    def ensure_links(self, peers: Iterable[Peer]) -> None:
+        """Dials those of these peers that have no link, and keeps trying for a while."""
+        self.links.ensure(peers)
         self._has_work.set()
 
     def review(self) -> None:

@@ -85,7 +85,7 @@ def _move(folder: Path, home: Path) -> None:
         folder.rename(home)
         return
     try:
-        shutil.copytree(folder, home, symlinks=True, ignore=shutil.ignore_patterns("*.sock"), dirs_exist_ok=True)
+        shutil.copytree(folder, home, symlinks=True, ignore=_sockets_and_pipes, dirs_exist_ok=True)
     except shutil.Error as error:
         _empty(home)
         raise TreecastError(
@@ -94,6 +94,11 @@ def _move(folder: Path, home: Path) -> None:
         ) from None
     os.sync()
     shutil.rmtree(folder)
+
+
+def _sockets_and_pipes(folder: str, names: list[str]) -> list[str]:
+    """They cannot be copied, and the service makes them again."""
+    return [name for name in names if Path(folder, name).is_socket() or Path(folder, name).is_fifo()]
 
 
 def erase(folder: Path) -> list[Path]:

@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 MAX_ANSWER_BYTES = 16 << 10
 URL = r"(?:http://)?(?:(?P<account>.*)@)?(?:\[(?P<ipv6>[0-9a-f:.]+)\]|(?P<host>[\w.-]+))(?::(?P<port>\d{1,5}))?/?"
 ADVICE = {
-    "407": "it wants another user name or password",
+    "407": "it wants another user name or password; write a % in either as %25",
     "403": "it allows no tunnel there; most allow only port 443, which `treecast init --port 443` uses",
 }
 
@@ -37,7 +37,7 @@ class Proxy:
 
     @staticmethod
     def parse(url: str, source: str, *, is_ambient: bool = False) -> "Proxy":
-        """A password may have any characters, escaped or not."""
+        """A password may have any character. Only % must be escaped."""
         found = re.fullmatch(URL, url := url.strip(), re.ASCII | re.IGNORECASE)
         if not found or re.match(r"(?!http:)\w+://", url, re.IGNORECASE) or not 0 < int(found["port"] or 80) < 65536:
             raise UsageError(f"{source} must have the form http://HOST:PORT or http://USER:PASSWORD@HOST:PORT.")

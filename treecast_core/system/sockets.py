@@ -11,7 +11,7 @@ from typing import Any
 
 import aiohappyeyeballs
 
-from treecast_core.errors import Untrusted, UsageError, reason
+from treecast_core.errors import UsageError, reason
 from treecast_core.protocol.messages import Address
 
 LOOPBACK_NAMES = ("localhost", "127.0.0.1", "::1")
@@ -205,14 +205,3 @@ async def answer_within(seconds: float) -> AsyncIterator[None]:
 def show(address: Address) -> str:
     host, port = address
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
-
-
-def write_message(writer: asyncio.StreamWriter | asyncio.WriteTransport, data: bytes) -> None:
-    writer.write(len(data).to_bytes(4) + data)
-
-
-async def read_message(reader: asyncio.StreamReader, limit: int) -> bytes:
-    length = int.from_bytes(await reader.readexactly(4))
-    if length > limit:
-        raise Untrusted(f"a message of {length} bytes is over the limit of {limit}")
-    return await reader.readexactly(length)

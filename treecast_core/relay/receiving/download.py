@@ -142,7 +142,7 @@ class Download:
             if not (link := self._links.get(ask.peer)):
                 return
             longest = frames.MAX_FOLDER_FRAME if self._file.config.manifest_sha256 else frames.MAX_DATA_FRAME
-            link.reader.limit = max(link.reader.limit, longest)
+            link.reader.allow(longest)
             stream = self._streams[ask.peer] = _Stream(next(self._stream_ids), link, ReceiveWindow(0))
         file, place = self._file, self._target.place
         stream.share = max(NEIGHBOUR_SHARE, ask.chunks.bit_count() / file.config.chunks)

@@ -36,7 +36,7 @@ class Inlet:
         """A child keeps its first link, since what was lost with that cannot be sent again."""
         if link.peer in self._links and not self._links[link.peer]:
             self._links[link.peer] = link
-            link.reader.limit = max(link.reader.limit, frames.MAX_DATA_FRAME)
+            link.reader.allow(frames.MAX_DATA_FRAME)
 
     def grant(self, window_bytes: float) -> None:
         """Lets the children send so much that no more than that waits here."""

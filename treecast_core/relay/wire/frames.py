@@ -29,10 +29,11 @@ from treecast_core.protocol.messages import (
     Signed,
     Text,
 )
+from treecast_core.system.framing import framed
 
 HEARTBEAT_SECONDS = 0.2
 MAX_CONTROL_FRAME = 64 << 10
-MAX_DATA_FRAME = MAX_CHUNK_BYTES + 64  # Allowed only from a peer that we asked for chunks, or for a survey.
+MAX_DATA_FRAME = MAX_CHUNK_BYTES + 64  # Allowed only from a peer that we expect chunks, a survey or an order from.
 MAX_FOLDER_FRAME = MAX_DATA_FRAME + MAX_MANIFEST_BYTES  # The same, for a folder.
 MAX_DESCRIPTION_BYTES = MAX_CHUNK_BYTES - 1024  # A reply's survey and layout together.
 MAX_STREAMS = 2 * MAX_CHANNELS  # In each direction of a link.
@@ -227,14 +228,16 @@ _decoder: msgspec.msgpack.Decoder[Frame] = msgspec.msgpack.Decoder(Frame)
 
 
 def pack(frame: Frame) -> bytes:
-    body = msgspec.msgpack.encode(frame)
-    return len(body).to_bytes(4) + body
+    return framed(msgspec.msgpack.encode(frame))
 
 
 class FrameReader:
     def __init__(self) -> None:
         self.limit = MAX_CONTROL_FRAME
         self._buffer = bytearray()
+
+    def allow(self, size: int) -> None:
+        self.limit = max(self.limit, size)
 
     def feed(self, data: bytes) -> Iterator[Frame]:
         buffer = self._buffer

@@ -9,7 +9,7 @@ from typing import Generic, TypeVar
 T = TypeVar("T")
 
 
-class Gatherer(Generic[T]):
+class Batcher(Generic[T]):
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._open: dict[str, tuple[set[str], Future[T]]] = {}
