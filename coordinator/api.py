@@ -152,7 +152,7 @@ class Delivery:
                 f"bits must be from {MIN_BITS} to {MAX_BITS}, not {bits!r}. Leave it out for full precision."
             )
         request = self._request(quorum, grace, timeout, devices, max_bytes, is_sum=True, bits=bits)
-        with fetching.mean_file(out) as sink:
+        with fetching.MeanFile(out) as sink:
             gathered = self._gather(request, sink, on_progress)
             mean = Mean(**vars(gathered), arrays=sink.deliver(self._restore))
         self._acknowledge(mean)
@@ -176,8 +176,10 @@ class Delivery:
         return replies
 
     def _acknowledge(self, stored: _Gathered) -> None:
+        """A call that has failed will be made again, and then needs all the replies."""
         with suppress(TreecastError):  # The devices then only keep their replies for longer.
-            client.call(self._folder, control.Acknowledge(stored.round, frozenset(stored.weights)), bool)
+            if stored.quorum_met:
+                client.call(self._folder, control.Acknowledge(stored.round, frozenset(stored.weights)), bool)
 
     def _request(
         self,
@@ -313,6 +315,8 @@ def quorum_count(quorum: int | float | None, recipients: int) -> int:
         return min(recipients, max(1, math.ceil(round(quorum * recipients, 9))))
     if isinstance(quorum, int) and 0 < quorum <= recipients:
         return quorum
+    if isinstance(quorum, int) and quorum > recipients:
+        raise UsageError(f"A quorum of {quorum} is more than the {recipients} recipients. Lower it.")
     raise UsageError(
         f"The quorum must be a count from 1 to {recipients} or a share above 0 and up to 1.0, not {quorum!r}."
     )

@@ -7,8 +7,9 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import cached_property
 from pathlib import Path
-from typing import Any, BinaryIO, Protocol
+from typing import Any, Protocol
 
 from coordinator import client, control
 from treecast_core.errors import TreecastError, UsageError, reason
@@ -71,20 +72,33 @@ def _storing() -> Iterator[None]:
         raise TreecastError(f"Cannot store what arrives: {reason(error)}. Check that disk, then try again.") from None
 
 
-class MeanFile:
-    def __init__(self, file: BinaryIO, draft: Path, out: Path | None) -> None:
+class MeanFile(ExitStack):
+    def __init__(self, given: StrPath | None) -> None:
+        super().__init__()
         self.counted: dict[str, control.Counted] = {}
         self.refused: dict[str, str] = {}
-        self._file, self._draft, self._out = file, draft, out
+        try:
+            self._out = None if given is None else Path(given).expanduser().resolve()
+            if self._out and self._out.exists() and not self._out.is_file():
+                raise OSError("it is not a plain file")
+            self._home = self._out.parent if self._out else None
+            tempfile.TemporaryFile(dir=self._home).close()
+        except (OSError, TypeError) as error:
+            raise UsageError(
+                f"Cannot write {given or 'a temporary file'}: {reason(error)}. Choose another place."
+            ) from None
+
+    @cached_property
+    def _draft(self) -> Path:
+        """It is made only once the mean arrives, so a call that is killed while it waits leaves nothing behind."""
+        return Path(self.enter_context(tempfile.TemporaryDirectory(prefix=".new-", dir=self._home)), "mean")
 
     def prepare(self, request: control.Gather) -> None:
         self.counted.clear()
-        self._file.seek(0)
-        self._file.truncate()
 
     def write(self, piece: control.Piece) -> None:
-        self._file.write(piece.data)
-        self._file.flush()
+        with self._draft.open("ab" if piece.offset else "wb") as file:
+            file.write(piece.data)
 
     def count(self, reply: control.Counted) -> None:
         self.counted[reply.device] = reply
@@ -105,22 +119,6 @@ class MeanFile:
         self._draft.replace(self._out)
         sync(self._out.parent)
         return {}
-
-
-@contextmanager
-def mean_file(given: StrPath | None) -> Iterator[MeanFile]:
-    with ExitStack() as stack:
-        try:
-            out = None if given is None else Path(given).expanduser().resolve()
-            if out and out.exists() and not out.is_file():
-                raise OSError("it is not a plain file")
-            home = stack.enter_context(tempfile.TemporaryDirectory(prefix=".new-", dir=out.parent if out else None))
-            file = stack.enter_context((draft := Path(home, "mean")).open("wb"))
-        except (OSError, TypeError) as error:
-            raise UsageError(
-                f"Cannot write {given or 'a temporary file'}: {reason(error)}. Choose another place."
-            ) from None
-        yield MeanFile(file, draft, out)
 
 
 class CopiesFolder:

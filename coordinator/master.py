@@ -18,7 +18,7 @@ class Master:
 
     def round_off(self, arrays: Mapping[str, Any], dtype: str) -> dict[str, files.Plain]:
         """The arrays to send. Only float32 and float64 ones change."""
-        if dtype not in STORED_NAMES:
+        if (dtype := str(dtype).removeprefix("torch.")) not in STORED_NAMES:
             raise UsageError(f"dtype must be 'bfloat16' or 'float16', not {dtype!r}.")
         sent = {name: files.plain(name, value) for name, value in arrays.items()}
         for name, (exact_type, exact) in sent.items():

@@ -24,6 +24,7 @@ from treecast_core.relay.content.manifest import (
 )
 
 BLOCK_BYTES = 1 << 20
+GIT_FOLDER = b".git"  # It may hold a token in a remote's URL, and a second copy of the weights.
 SPECIAL = {stat.S_IFIFO: "a pipe", stat.S_IFSOCK: "a socket", stat.S_IFCHR: "a device", stat.S_IFBLK: "a device"}
 
 Identity = tuple[int, int]
@@ -50,7 +51,7 @@ class _Walk:
             names = sorted(os.listdir(os.path.join(self.root, folder)))
         except OSError as error:
             raise self.refuse(folder, f"cannot be listed ({reason(error)}). Check its permissions") from None
-        for name in names:
+        for name in (name for name in names if name != GIT_FOLDER):
             path = folder + b"/" + name if folder else name
             status = self._examine(path, name, depth=len(above))
             if stat.S_ISREG(status.st_mode):

@@ -5,10 +5,10 @@ from pathlib import Path
 
 import click
 
-from edge_agent.storage.models import Model, Models, hint_at_channels
+from edge_agent.storage.models import Model, Models, hint_at_mistake
 from treecast_core.errors import TreecastError, UsageError
 from treecast_core.protocol.names import DEFAULT_CHANNEL
-from treecast_core.system.cli import Commands, Seconds, command_line, folder_option, key_values, say
+from treecast_core.system.cli import Commands, Seconds, command_line, folder_option, metric_values, say
 from treecast_core.system.files import AGENT
 from treecast_core.system.imports import deferring
 
@@ -114,7 +114,7 @@ def latest(folder: Path, channel: str, wants_json: bool) -> None:
     if not (model := models.latest()):
         raise TreecastError(
             f"There is no model in the channel {channel} in {folder} yet. `treecast-agent wait` waits for one."
-            + hint_at_channels(models)
+            + hint_at_mistake(models)
         )
     _print(model, wants_json)
 
@@ -138,7 +138,9 @@ def wait(
 @click.option("--round", "number", type=click.IntRange(1, 1 << 53), metavar="N", required=True, help="The model's.")
 @click.argument("file", type=click.Path(readable=False))
 @click.option("--weight", type=float, default=1, metavar="W", show_default=True, help="Such as the count of examples.")
-@click.option("--metric", "metrics", multiple=True, callback=key_values, metavar="KEY=VALUE", help="Such as loss=0.31.")
+@click.option(
+    "--metric", "metrics", multiple=True, callback=metric_values, metavar="KEY=VALUE", help="Such as loss=0.31."
+)
 def reply(folder: Path, number: int, file: str, weight: float, metrics: dict[str, object]) -> None:
     """Hand the agent this device's reply to a round. A FILE of - is the standard input."""
     Models(folder).reply(number, "/dev/stdin" if file == "-" else file, weight, metrics)

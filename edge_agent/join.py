@@ -23,7 +23,7 @@ from treecast_core.system import keys
 from treecast_core.system.bundle import SETTINGS_FILE, device_credentials, write_bundle, write_key
 from treecast_core.system.daemon import now
 from treecast_core.system.framing import framed, read_message
-from treecast_core.system.proxy import Egress
+from treecast_core.system.proxy import Egress, ProxyError
 from treecast_core.system.sockets import answer_within, show
 from treecast_core.system.tls import JOIN_PROTOCOL, fingerprint
 
@@ -75,10 +75,10 @@ async def join(folder: Path, token: Token, device: str, proxy: str = "") -> None
         async with answer_within(JOIN_SECONDS):
             reply = await _exchange(token, request, egress)
     except (OSError, EOFError) as error:
-        raise NotNow(
-            f"Cannot reach the coordinator at {show((token.host, token.port))}: {reason(error)}. "
-            "Check that `treecast serve` runs and that its firewall opens this port."
-        ) from None
+        usual = "Check that `treecast serve` runs and that its firewall opens this port"
+        advice = error.advice if isinstance(error, ProxyError) else usual
+        where = show((token.host, token.port))
+        raise NotNow(f"Cannot reach the coordinator at {where}: {reason(error)}. {advice}.") from None
     if not reply.bundle:
         raise (NotNow if reply.try_again else TreecastError)(printable(reply.refusal))
     # A service has another environment than this command.

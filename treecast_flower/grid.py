@@ -3,6 +3,7 @@
 import math
 import sys
 import time
+import traceback
 import weakref
 from collections.abc import Iterable
 from contextlib import suppress
@@ -86,9 +87,8 @@ class TreecastGrid(Grid):
         return self._grid.get_nodes()
 
     def send_and_receive(self, messages: Iterable[Message], *, timeout: float | None = None) -> Iterable[Message]:
-        # A wrapper around the given strategy, or another one, may be what is running.
-        running = [each for each in [sys._getframe(1).f_locals.get("self")] if isinstance(each, Strategy)]
-        keys = {strategies.weight_key(each) for each in (self._strategy, *running)}
+        # The caller may be a wrapper around the given strategy, or other code that needs each node's own arrays.
+        keys = {strategies.weight_key(each) for each in (self._strategy, _caller())}
         ids = self._push(list(messages), keys.pop() if len(keys) == 1 else None)
         early, deadline = self._start_summing(ids), time.monotonic() + (math.inf if timeout is None else timeout)
         try:
@@ -204,6 +204,12 @@ class TreecastGrid(Grid):
             if answer and isinstance(device := notes.read(answer), notes.Device) and device.id:
                 found[node] = (device.id, math.inf)
         self._devices |= found
+
+
+def _caller() -> object:
+    """The object whose method has called `send_and_receive`, past any grids that pass the call on."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))
+    return next((frame.f_locals.get("self") for frame in frames if frame.f_code.co_name != "send_and_receive"), None)
 
 
 def _remove_channels(coordinator: Coordinator, channels: set[str]) -> None:

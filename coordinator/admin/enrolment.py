@@ -35,7 +35,7 @@ def unknown_device(device: str, known: Iterable[str]) -> UsageError:
     check_device_id(device)
     near = difflib.get_close_matches(device, list(known)[:5000], n=1)
     advice = (
-        f"Did you mean {near[0]!r}?" if near else "`treecast status` lists the devices; `treecast enroll` adds one."
+        f"Did you mean {near[0]!r}?" if near else "`treecast status` lists them, and `treecast operator` operators."
     )
     return UsageError(f"No device {device!r} is enrolled. {advice}")
 

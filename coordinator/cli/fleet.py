@@ -101,7 +101,7 @@ def revoke(folder: Path, devices: tuple[str, ...]) -> None:
         admin.revoke(enrolled)
         operators.revoke(folder, people)
         tokens = admin.tokens()
-    say("Revoked.")
+    say("Revoked. Back up again, since an older backup would let them back in.")
     if not enrolled:
         return
     _evict(folder)

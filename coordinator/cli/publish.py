@@ -122,7 +122,7 @@ def publish(
 @with_round
 @with_channel
 def cancel(folder: Path, number: int | None, channel: str | None) -> None:
-    """Stop a round. Devices that have its model keep it; the rest keep their previous one."""
+    """Stop a round, and delete its replies. Each device keeps the model that it has."""
     done = client.call(folder, control.Cancel(number, channel), control.Cancelled)
     click.echo(f"Round {done.round} is cancelled.")
     say(

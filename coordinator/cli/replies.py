@@ -73,7 +73,7 @@ def _report(result: api.Mean | api.Replies, more: dict[str, object], where: str,
         print_json({key: value for key, value in vars(result).items() if key != "arrays"} | more)
     else:
         total = counted + len(result.missing)
-        line = f"Round {result.round}: {counted} of {total} replies came in {result.seconds:.2f} s."
+        line = f"Round {result.round}: {counted} of {total} replies count, after {result.seconds:.2f} s."
         click.echo(f"{line} {where}" if counted else line)
     if not result.quorum_met:
         say("Error: the quorum was not met. The devices keep their replies, so the command can be run again.")

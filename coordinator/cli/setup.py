@@ -30,7 +30,7 @@ def demo(file: Path | None) -> None:
 @with_folder
 @click.option("--host", required=True, help="A name or IP address at which devices can reach this machine.")
 @click.option("--fleet", help="The fleet's name in MQTT topics. Default: a random one.")
-@click.option("--port", type=PORT, help="One port for everything, such as 443, in place of the next three.")
+@click.option("--port", type=PORT, help="The one port that devices use, such as 443. The broker's is then local.")
 @click.option("--broker-port", type=PORT, default=BROKER_PORT, show_default=True)
 @click.option("--relay-port", type=PORT, default=RELAY_PORT, show_default=True)
 @click.option("--join-port", type=PORT_OR_OFF, default=JOIN_PORT, show_default=True, help="0 turns joining off.")

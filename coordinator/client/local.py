@@ -11,6 +11,7 @@ import msgspec
 from coordinator import control
 from coordinator.client.streams import REPLY_SECONDS, Body, Listener, pass_on_updates
 from treecast_core.errors import UsageError, reason
+from treecast_core.system.files import COORDINATOR
 
 SOCKET_FILE = "control.sock"
 PIPE_BUFFER_BYTES = 64 << 10
@@ -72,6 +73,10 @@ def _explained(folder: Path) -> Iterator[None]:
             f"`treecast serve` in {folder} gave no answer in {REPLY_SECONDS} s, but may still do this. See its log."
         ) from None
     except OSError:
+        if not os.path.exists(folder / COORDINATOR.settings_file):
+            raise control.NotServing(
+                f"{folder} is not a coordinator's folder. Give that, or make one with `treecast init --host HOST`."
+            ) from None
         raise control.NotServing(
             f"`treecast serve` is not running in {folder}. Start it, or give its folder."
         ) from None

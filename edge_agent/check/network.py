@@ -54,7 +54,7 @@ def _try(
             with tls.wrap_socket(plain, server_hostname=address[0]) as sock:
                 ok, text = talk(sock)
     except ProxyError as error:
-        ok, text = False, f"{error}. Check proxy in agent.yaml, or $HTTPS_PROXY"
+        ok, text = False, f"{error}. {error.advice}"
     except socket.gaierror:
         ok, text = False, "the name does not resolve. Check DNS, and the name in agent.yaml"
     except (ssl.SSLEOFError, ConnectionResetError, BrokenPipeError):

@@ -14,7 +14,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from edge_agent.storage.layout import ModelFolder, model_folders, reply_path, stored_channels
+from edge_agent.storage.layout import MODELS_FOLDER, ModelFolder, model_folders, reply_path, stored_channels
 from treecast_core.errors import TreecastError, Untrusted, UsageError, reason
 from treecast_core.protocol.names import DEFAULT_CHANNEL, check_channel
 from treecast_core.system.files import AGENT, Payload, StrPath
@@ -109,7 +109,7 @@ class Models:
             if time.monotonic() >= deadline:
                 raise ModelTimeout(
                     f"No such model reached {self.folder} within {timeout:g} s. `treecast-agent check` tells why."
-                    + hint_at_channels(self)
+                    + hint_at_mistake(self)
                 )
             time.sleep(POLL_SECONDS)
         return model
@@ -136,7 +136,7 @@ class Models:
         if not (held := next(chain.from_iterable(stored), None)):
             raise TreecastError(
                 f"{self.folder} has no model of round {number}, so it cannot reply to it. "
-                "`treecast-agent latest --json` tells the newest round."
+                "`treecast-agent latest --json` tells the newest round." + hint_at_mistake(self)
             )
         folder = ModelFolder(self.folder, held.channel, held.round, bytes.fromhex(held.sha256))
         hand_in(folder, held.path, update, weight, {} if metrics is None else metrics)
@@ -179,7 +179,9 @@ def hold(folder: ModelFolder) -> Model | None:
         return model
 
 
-def hint_at_channels(models: Models) -> str:
-    """For someone who may have named the wrong one."""
+def hint_at_mistake(models: Models) -> str:
+    """For someone who may have named the wrong folder or channel."""
+    if not any(os.path.exists(models.folder / name) for name in (AGENT.settings_file, MODELS_FOLDER)):
+        return " No agent has been set up in that folder, so it may be the wrong one."
     names = models.channels()
     return f" Other channels have a model: {', '.join(names)}." if names and models.channel not in names else ""

@@ -123,7 +123,7 @@ class SimulatedFleet:
 
     async def average(self, number, **options):
         """The arrays, the weights and the missing."""
-        with fetching.mean_file(None) as sink:
+        with fetching.MeanFile(None) as sink:
             missing = await self.gather(number, sink, **options)
             return sink.deliver(), {name: each.weight for name, each in sink.counted.items()}, missing
 

@@ -270,3 +270,14 @@ def test_a_folder_that_does_not_fit_takes_no_room_from_another_channel(make_flee
 
     assert "the disk is full: the model needs 2.3 MB" in result.missing["d1"]
     fleet.send(fleet.file(1_500_000))
+
+
+def test_a_cloned_repository_travels_without_its_git_folder(make_fleet):
+    fleet = make_fleet(1)
+    (fleet.home / "clone/.git").mkdir(parents=True)
+    for name in (".git/config", ".gitattributes", "weights"):
+        (fleet.home / "clone" / name).write_text(name)
+
+    fleet.cli("publish", fleet.home / "clone")
+
+    assert sorted(path.name for path in fleet.latest("d1").path.iterdir()) == [".gitattributes", "weights"]

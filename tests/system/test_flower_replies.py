@@ -215,3 +215,11 @@ def test_two_questions_to_one_node_each_get_their_own_answer(fleet, monkeypatch)
     answers = messaging.ask(LocalGrid(fleet, monkeypatch, echo), questions, 1)
 
     assert [answer.content["n"]["n"] for answer in answers] == [0, 1]
+
+
+def test_other_code_that_uses_a_summing_grid_gets_each_nodes_own_arrays(fleet, monkeypatch):
+    grid = TreecastGrid(LocalGrid(fleet, monkeypatch, client()), fleet.folder, strategy=flower.FedAvg())
+
+    replies = grid.send_and_receive([Message(RecordDict({"arrays": first_model()}), node, "train") for node in (1, 2)])
+
+    assert len({reply.content["arrays"]["10"].data for reply in replies}) == 2

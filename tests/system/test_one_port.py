@@ -94,8 +94,8 @@ def test_an_operator_publishes_averages_collects_and_looks_but_changes_no_member
     for number, name in enumerate(fleet.ids):
         (models := Models(fleet.home / name)).reply(models.wait_for(timeout=60), {"w": np.full(500_000, number, "f4")})
     assert delivery.average().arrays["w"] == pytest.approx(0.5)
-    assert "2 of 2 replies" in remotely("collect", "--out", fleet.home / "replies")
-    assert "2 of 2 replies" in remotely("average", "--out", fleet.home / "mean")
+    assert "2 of 2 replies count" in remotely("collect", "--out", fleet.home / "replies")
+    assert "2 of 2 replies count" in remotely("average", "--out", fleet.home / "mean")
     for words in (["rounds", "--json"], ["show", "--json"], ["errors"], ["show", "--round", "1"]):
         assert remotely(*words) == fleet.cli(*words).stdout
     assert "2 replied" in remotely("status")

@@ -45,7 +45,7 @@ def test_a_device_joins_runs_replies_and_checks_through_a_proxy_and_no_output_ha
     refused = fleet.agent_cli(
         "join", "d2", token, "--id", "d2", "--proxy", f"pi:wrong{PASSWORD}@{fleet.proxy}", status=1
     )
-    assert f"the proxy {fleet.proxy} failed" in refused.stderr
+    assert f"the proxy {fleet.proxy} failed: it wants another user name or password" in refused.stderr
     fleet.agent_cli(
         "join", "d2", token, "--id", "d2", env=environment(HTTPS_PROXY=f"http://pi:{PASSWORD}@{fleet.proxy}/")
     )
@@ -60,7 +60,7 @@ def test_a_device_joins_runs_replies_and_checks_through_a_proxy_and_no_output_ha
     assert checked.count(f"through the proxy {fleet.proxy}") == 2
     fleet.kill("tinyproxy")
     output += (checked := fleet.agent_cli("check", "d2", status=1).stdout)
-    assert "Check proxy in agent.yaml" in checked
+    assert "Check the proxy's address" in checked
     until(lambda: "the proxy" in (fleet.home / "d2.log").read_text())
     assert PASSWORD not in output + refused.stderr + (fleet.home / "d2.log").read_text()
 

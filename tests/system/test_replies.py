@@ -13,7 +13,7 @@ import safetensors.numpy
 from coordinator import TreecastError, UsageError, fetching
 from edge_agent import Models
 from tests.folders import write_tree
-from tests.harness.fleet import BIN
+from tests.harness.fleet import BIN, run
 from tests.harness.waiting import until
 from tests.means import assert_mean, every_kind, trained
 
@@ -187,3 +187,32 @@ def test_a_reply_is_not_lost_if_the_caller_fails_to_store_it(make_fleet, monkeyp
     assert mean.quorum_met
     assert_mean(mean.arrays, model, updates, mean.weights)
     until(lambda: not any(path.stat().st_size for path in fleet.home.glob("d1/replies/1-*")))
+
+
+def test_a_call_that_misses_its_quorum_leaves_all_replies_for_the_next(make_fleet):
+    fleet = make_fleet(2)
+    fleet.send(b"a task")
+    words = "reply", "--round", "1", fleet.file(10), "--metric"
+    run("treecast-agent", *words, "accuracy=1.00", "--dir", fleet.home / "d1")
+    until(lambda: fleet.coordinator.delivery(1).collect(fleet.home / "first", timeout=1).files)
+    run("treecast-agent", *words, "accuracy=.5", "--dir", fleet.home / "d2")
+    fleet.send(b"the next task")
+
+    replies = fleet.coordinator.delivery(1).collect(fleet.home / "second")
+
+    assert replies.quorum_met and replies.metric("accuracy") == 0.75
+
+
+def test_an_average_that_is_killed_while_it_waits_leaves_nothing(make_fleet):
+    fleet = make_fleet(1)
+    fleet.coordinator.publish(every_kind(0, 100)).wait()
+    (out := fleet.home / "out").mkdir()
+    averaging = fleet.spawn("average", BIN / "treecast", "average", "--dir", fleet.folder, "--out", out / "mean")
+    until(lambda: any("being averaged" in note for note in fleet.view().notes))
+
+    averaging.kill()
+    averaging.wait()
+
+    assert not list(out.iterdir())
+    with pytest.raises(UsageError, match="'loss' is nan"):
+        Models(fleet.home / "d1").reply(1, b"", metrics={"loss": np.float32("nan")})

@@ -1,6 +1,7 @@
 """The small JSON objects that users attach: metadata to a round, and metrics to a reply."""
 
 import json
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -17,7 +18,7 @@ def encode(attached: Mapping[str, Any], what: str) -> bytes:
     )
     count = 0
 
-    def plain(value: object, depth: int) -> object:
+    def plain(value: object, depth: int, name: str = "") -> object:
         nonlocal count
         if (count := count + 1) > MAX_METADATA_BYTES:
             raise too_large
@@ -26,15 +27,17 @@ def encode(attached: Mapping[str, Any], what: str) -> bytes:
         if isinstance(value, Mapping):
             if not all(isinstance(key, str) for key in value):
                 raise ValueError("its keys must be text")
-            return {key: plain(each, depth + 1) for key, each in value.items()}
+            return {key: plain(each, depth + 1, key) for key, each in value.items()}
         if isinstance(value, list | tuple):
-            return [plain(each, depth + 1) for each in value]
-        return plain(value.tolist(), depth) if hasattr(value, "tolist") else value  # NumPy's and PyTorch's numbers.
+            return [plain(each, depth + 1, name) for each in value]
+        if isinstance(value, float) and not math.isfinite(value):
+            raise ValueError(f"{name!r} is {value}")
+        return plain(value.tolist(), depth, name) if hasattr(value, "tolist") else value  # NumPy and PyTorch.
 
     try:
         if not isinstance(attached, Mapping):
             raise TypeError(f"it must be a dict, not {type(attached).__name__}")
-        encoded = json.dumps(plain(attached, 0), allow_nan=False, ensure_ascii=False, separators=(",", ":")).encode()
+        encoded = json.dumps(plain(attached, 0), ensure_ascii=False, separators=(",", ":")).encode()
     except (TypeError, ValueError) as error:
         raise UsageError(f"Cannot send the {what}: {error}. Give text, finite numbers, lists and dicts.") from None
     if len(encoded) > MAX_METADATA_BYTES:

@@ -51,6 +51,9 @@ def folder_option(role: Role) -> Callable[[F], F]:
     )
 
 
+DECIMAL = r"[+-]?([0-9]+\.[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?|(?i:[+-]?(nan|inf))"
+
+
 def key_values(_context: object, option: click.Parameter, given: tuple[str, ...]) -> dict[str, object]:
     found: dict[str, object] = {}
     for pair in given:
@@ -61,6 +64,14 @@ def key_values(_context: object, option: click.Parameter, given: tuple[str, ...]
             raise UsageError(f"{option.opts[0]} gives {key!r} twice. Keep one.")
         found[key] = _typed(value)
     return found
+
+
+def metric_values(context: click.Context, option: click.Parameter, given: tuple[str, ...]) -> dict[str, object]:
+    """A metric is never a version, and one that stayed text would drop out of the mean."""
+    return {
+        key: float(value) if isinstance(value, str) and re.fullmatch(DECIMAL, value) else value
+        for key, value in key_values(context, option, given).items()
+    }
 
 
 def _typed(value: str) -> object:

@@ -18,14 +18,20 @@ log = logging.getLogger(__name__)
 
 MAX_ANSWER_BYTES = 16 << 10
 URL = r"(?:http://)?(?:(?P<account>.*)@)?(?:\[(?P<ipv6>[0-9a-f:.]+)\]|(?P<host>[\w.-]+))(?::(?P<port>\d{1,5}))?/?"
-ADVICE = {
-    "407": "it wants another user name or password; write a % in either as %25",
-    "403": "it allows no tunnel there; most allow only port 443, which `treecast init --port 443` uses",
+CHECK_SETTING = "Check the proxy's address in --proxy, agent.yaml or $HTTPS_PROXY"
+WRONG_ACCOUNT = "it wants another user name or password", "Correct them, and write a % in either as %25"
+REFUSALS = {  # By the start of the status: the cause, and the next step.
+    "401": WRONG_ACCOUNT,
+    "407": WRONG_ACCOUNT,
+    "403": ("it allows no tunnel there", "Most allow only port 443, which `treecast init --port 443` uses"),
+    "5": ("it cannot reach that address", "Check that `treecast serve` runs, and that its firewall lets the proxy in"),
 }
 
 
 class ProxyError(ConnectionError):
-    pass
+    def __init__(self, proxy: Address, why: str, advice: str = CHECK_SETTING) -> None:
+        super().__init__(f"the proxy {sockets.show(proxy)} failed: {why}")
+        self.advice = advice
 
 
 @dataclass(frozen=True)
@@ -54,11 +60,12 @@ class Proxy:
                 async with sockets.answer_within(2 * seconds):
                     await asyncio.get_running_loop().sock_sendall(sock, "\r\n".join([*lines, "", ""]).encode())
                     status = await _read_status(sock)
-                if not status.startswith("2"):
-                    raise ConnectionError(ADVICE.get(status, f"it answered {printable(status)} for that address"))
-                return sock.dup()
+                if status.startswith("2"):
+                    return sock.dup()
         except OSError as error:
-            raise ProxyError(f"the proxy {sockets.show(self.address)} failed: {reason(error)}") from None
+            raise ProxyError(self.address, reason(error)) from None
+        known = (refusal for start, refusal in REFUSALS.items() if status.startswith(start))
+        raise ProxyError(self.address, *next(known, (f"it answered {printable(status)}", CHECK_SETTING)))
 
 
 async def _read_status(sock: socket.socket) -> str:
