@@ -142,7 +142,7 @@ class Gathering:
 
     def _objection(self, name: str, notice: Notice | None) -> str:
         if notice and notice.size > self._max_bytes:
-            return f"its reply of {notice.size} bytes is over {self._max_bytes}; raise --max-bytes, or max_bytes"
+            return f"its reply of {notice.size} bytes is over the limit of {self._max_bytes}; raise --max-bytes"
         return prospects.objection(self.round, self._fleet.devices.get(name)) or self._roster.left_out.get(name, "")
 
     def _is_away(self, name: str) -> bool:

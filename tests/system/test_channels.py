@@ -46,7 +46,7 @@ def test_two_channels_as_the_commands_show_them(make_fleet):
     }
     assert str((fleet.home / "d1/current/detector").resolve()) == model["path"]
     assert (model["path"].endswith("/net.onnx"), fleet.latest("d1").round) == (True, 1)
-    assert "have one: default" in fleet.agent_cli("latest", "d2", "--channel", "detector", status=1).stderr
+    assert "have a model: default" in fleet.agent_cli("latest", "d2", "--channel", "detector", status=1).stderr
     assert "detector:2,default:1" in fleet.cli("status").stdout
     assert [device["round"] for device in fleet.json("status", "--channel", "detector")["devices"]] == [2, None]
     assert [

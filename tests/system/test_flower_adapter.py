@@ -80,7 +80,7 @@ def test_a_missed_model_is_sent_again_through_flower_under_the_callers_id(settin
 
 def test_messages_sent_one_by_one_from_threads_make_one_round_with_all_their_arrays(setting, monkeypatch):
     fleet, inner = setting
-    monkeypatch.setattr("treecast_flower.grid.GATHER_SECONDS", 2)
+    monkeypatch.setattr("treecast_flower.grid.BATCH_SECONDS", 2)
     grid = TreecastGrid(inner, fleet.folder)
 
     with ThreadPoolExecutor(3) as pool:
