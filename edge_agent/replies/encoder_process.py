@@ -1,6 +1,7 @@
 """Starts the encoder when it is needed, and ends it soon after."""
 
 import asyncio
+import math
 import os
 import socket
 import sys
@@ -23,18 +24,22 @@ class EncoderProcess:
         self._unsent: list[Request] = []
         self._answers: deque[asyncio.Future[Batch]] = deque()
         self._jobs: set[int] = set()
-        self._needed_until = 0.0
+        self._needed_until, self._asked_at = 0.0, -math.inf
         self._woken = asyncio.Event()
 
     def warm_up(self) -> None:
         self._needed_until = now() + WARM_SECONDS
         self._woken.set()
 
+    def on_new_round(self) -> None:
+        if now() < self._asked_at + LINGER_SECONDS:
+            self.warm_up()
+
     def ask(self, request: Request) -> asyncio.Future[Batch]:
         self._jobs = self._jobs - {request.attempt} if request.is_end else self._jobs | {request.attempt}
         self._unsent.append(request)
         self._answers.append(answer := asyncio.get_running_loop().create_future())
-        self._needed_until = now() + LINGER_SECONDS
+        self._needed_until, self._asked_at = now() + LINGER_SECONDS, now()
         self._woken.set()
         return answer
 

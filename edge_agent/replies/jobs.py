@@ -37,5 +37,8 @@ class Encoder(Protocol):
     def warm_up(self) -> None:
         """A request is likely to come soon."""
 
+    def on_new_round(self) -> None:
+        """If the last one was summed a moment ago, this one is likely to be."""
+
     def ask(self, request: Request) -> Awaitable[Batch]:
         """The request counts from this call on, awaited or not."""

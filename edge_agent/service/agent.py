@@ -93,6 +93,7 @@ class Agent:
             upload_limit=self._upload_limit,
             download_limit=self._download_limit,
         )
+        self._encoder = encoder
         self._keeper = Keeper(
             state_file.folder, disk, self._channels, self._relay.links, self._root_addresses, encoder.warm_up
         )
@@ -186,6 +187,7 @@ class Agent:
             target.config.channel, assignment=encode(assignment), is_removed=target.place.ends_channel
         )
         if self._adopt(target).transfer:
+            self._encoder.on_new_round()
             self._relay.ensure_links(child for route in target.place.routes for child in route.children)
 
     def _refuse_config(self, payload: bytes, why: str) -> None:

@@ -8,19 +8,28 @@ import re
 import time
 import weakref
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from edge_agent.storage.layout import MODELS_FOLDER, ModelFolder, model_folders, reply_path, stored_channels
+from edge_agent.storage.layout import (
+    MODELS_FOLDER,
+    ModelFolder,
+    channel_folder,
+    model_folders,
+    reply_path,
+    stored_channels,
+)
 from treecast_core.errors import TreecastError, Untrusted, UsageError, reason
 from treecast_core.protocol.names import DEFAULT_CHANNEL, check_channel
 from treecast_core.system.files import AGENT, Payload, StrPath
+from treecast_core.system.libc import FolderWatch
 
 ID_FILE = "id"
 POLL_SECONDS = 0.02
+WATCHED_POLL_SECONDS = 0.5  # A watch hears nothing of what another machine writes to a shared folder.
 
 # What lets go of each Model that is held, by the Model's id. It is no field, so that a Model stays a plain value.
 _holds: dict[int, Callable[[], object]] = {}
@@ -105,14 +114,21 @@ class Models:
             return folder.sha256.hex() == sha256 or (sha256 is None if after is None else folder.round > after)
 
         deadline = time.monotonic() + (math.inf if timeout is None else timeout)
-        while not (model := next(self._find(will_do), None)):
-            if time.monotonic() >= deadline:
-                raise ModelTimeout(
-                    f"No such model reached {self.folder} within {timeout:g} s. `treecast-agent check` tells why."
-                    + hint_at_mistake(self)
-                )
-            time.sleep(POLL_SECONDS)
-        return model
+        if model := next(self._find(will_do), None):
+            return model
+        with closing(FolderWatch(channel_folder(self.folder / MODELS_FOLDER, self.channel))) as watch:
+            while True:
+                is_armed = watch.arm()
+                if model := next(self._find(will_do), None):
+                    return model
+                if (left := deadline - time.monotonic()) <= 0:
+                    raise ModelTimeout(
+                        f"No such model reached {self.folder} within {timeout:g} s. `treecast-agent check` tells why."
+                        + hint_at_mistake(self)
+                    )
+                # A model's folder comes a moment before the model does.
+                is_near = any(map(will_do, model_folders(self.folder, self.channel)))
+                watch.sleep(min(left, WATCHED_POLL_SECONDS if is_armed and not is_near else POLL_SECONDS))
 
     def follow(self) -> Iterator[Model]:
         """Yields each model that awaits this device's reply, for ever. Of several, only the newest."""

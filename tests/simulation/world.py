@@ -92,6 +92,9 @@ class FakeEncoder:
     def warm_up(self):
         pass
 
+    def on_new_round(self):
+        pass
+
     def ask(self, request):
         return asyncio.get_running_loop().run_in_executor(None, self._jobs.answer, request)
 

@@ -16,6 +16,7 @@ from tests.folders import write_tree
 from tests.harness.fleet import BIN, run
 from tests.harness.waiting import until
 from tests.means import assert_mean, every_kind, trained
+from treecast_core.system.libc import FolderWatch
 
 
 def reply_all(fleet, delivery, model):
@@ -216,3 +217,17 @@ def test_an_average_that_is_killed_while_it_waits_leaves_nothing(make_fleet):
     assert not list(out.iterdir())
     with pytest.raises(UsageError, match="'loss' is nan"):
         Models(fleet.home / "d1").reply(1, b"", metrics={"loss": np.float32("nan")})
+
+
+def test_a_waiting_trainer_sleeps_until_its_model_comes(make_fleet, monkeypatch):
+    monkeypatch.setattr("edge_agent.storage.models.WATCHED_POLL_SECONDS", 600)
+    fleet, sleeps, sleep = make_fleet(1), [], FolderWatch.sleep
+    monkeypatch.setattr(FolderWatch, "sleep", lambda watch, seconds: sleeps.append(seconds) or sleep(watch, seconds))
+    fleet.send(b"first")
+
+    with ThreadPoolExecutor() as pool:
+        waiting = pool.submit(Models(fleet.home / "d1").wait_for, after=1, timeout=100)
+        until(lambda: sleeps and sleeps[-1] > 60)
+        fleet.send(b"second")
+
+        assert waiting.result(timeout=60).round == 2

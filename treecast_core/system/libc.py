@@ -2,12 +2,14 @@
 
 import errno
 import os
+import select
 import signal
 from collections.abc import Callable
 from pathlib import Path
 
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_ARENA_MAX = -1, -3, -8
 PR_SET_PDEATHSIG = 1
+IN_MOVED_TO, IN_CREATE = 0x80, 0x100
 
 
 def share_one_heap() -> None:
@@ -48,6 +50,29 @@ def die_with_parent(stop: signal.Signals) -> Callable[[], None]:
             os._exit(1)
 
     return in_child
+
+
+class FolderWatch:
+    """Sleeps until a name appears in a folder."""
+
+    def __init__(self, folder: Path) -> None:
+        self._path, self._add_watch = os.fsencode(folder), _c_function("inotify_add_watch")
+        self._fd = fd if isinstance(fd := _c_function("inotify_init1")(os.O_CLOEXEC), int) else -1
+        self._poll = select.poll()
+        if self._fd >= 0:
+            self._poll.register(self._fd, select.POLLIN)
+
+    def arm(self) -> bool:
+        """False while the folder is missing, or if the kernel has no watch to spare."""
+        return self._add_watch(self._fd, self._path, IN_MOVED_TO | IN_CREATE) not in (None, -1)
+
+    def sleep(self, seconds: float) -> None:
+        if self._poll.poll(1000 * seconds):
+            os.read(self._fd, 1 << 16)
+
+    def close(self) -> None:
+        if self._fd >= 0:
+            os.close(self._fd)
 
 
 def _c_function(name: str) -> Callable[..., object]:
