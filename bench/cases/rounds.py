@@ -56,8 +56,9 @@ def small_whole_round():
     with Net(uniform(8)) as net, running(net) as fleet:
         exact, fast = _both_variants(net, fleet)
         (gloo,) = rivals.gloo(net, training.updates()[0].stat().st_size // 4, [("all_reduce", "float32")])
-    beside = f"{fast[1]:.2f} s, worst {fast[2]:.2f}; float32 {exact[1]:.2f} s; Gloo {gloo:.2f} s"
-    yield Figure("the same with 8 devices", gloo / fast[1], "x Gloo on float32", beside=beside)
+    for what, (_, median, worst) in (("8 devices, float32", exact), ("8 devices, 16 bits down and 8 up", fast)):
+        beside = f"{median:.2f} s, worst {worst:.2f}; Gloo {gloo:.2f} s"
+        yield Figure(what, gloo / median, "x Gloo on float32", beside=beside)
 
 
 @case
