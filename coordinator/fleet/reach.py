@@ -31,6 +31,13 @@ def can_try(facts: Facts, version: int) -> bool:
     return not facts.is_proxied and version in facts.ways and facts.ways[version].keeps_ports
 
 
+def share_a_router(one: Facts, other: Facts, version: int) -> bool:
+    """They come from one public address, or have public ones of their own on one LAN, as is usual with IPv6."""
+    host = one.ways[version].address[0]
+    is_own_address = any(host == own for own, _ in one.addresses)
+    return host == other.ways[version].address[0] or (is_own_address and b"" != one.lan == other.lan)
+
+
 def as_peer(name: str, facts: Facts, dialler: Facts | None) -> Peer:
     """How a device of another site, or with None the root, can dial it."""
     checked = facts.reached_at if facts.reachable else None

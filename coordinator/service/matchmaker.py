@@ -9,6 +9,7 @@ from collections import Counter, defaultdict
 from coordinator.fleet import reach
 from coordinator.fleet.device import Device
 from coordinator.fleet.fleet import Fleet
+from coordinator.planning.model import same_site
 from coordinator.service.announcer import Announcer
 from coordinator.service.presence import OnDeviceChanged
 from treecast_core.protocol.messages import Peer, Status
@@ -109,10 +110,10 @@ class Matchmaker:
         return is_trying
 
     def _partner(self, device: Device, partners: list[Device], version: int) -> Device | None:
-        """They take turns."""
+        """They take turns. A link that passes no router would prove nothing."""
         for _ in partners:
             self._turn += 1
             partner = partners[self._turn % len(partners)]
-            if partner.facts.ways[version].address[0] != device.facts.ways[version].address[0]:
+            if not (same_site(device, partner) or reach.share_a_router(device.facts, partner.facts, version)):
                 return partner
         return None

@@ -60,7 +60,7 @@ class SimulatedFleet:
                 connection,
                 host,
                 disks[0],
-                lambda: Location(((name, host.port),), is_proxied=host.router == "proxy"),
+                lambda: Location(((name, host.port),), host.lan, is_proxied=host.router == "proxy"),
                 CODER_SPEED,
                 FakeEncoder(),
             )

@@ -68,6 +68,22 @@ def test_status_tells_each_kind_and_the_coordinator_remembers_it(tmp_path, simul
     ]
 
 
+@pytest.mark.parametrize("are_sites_named", [True, False])
+def test_a_link_behind_one_firewall_passes_no_trial(are_sites_named, tmp_path, simulate):
+    fleet = SimulatedFleet(tmp_path, RATE)
+    for number in range(9):
+        site = f"s{number // 3}"
+        host = fleet.add(f"d{number}", RATE, hidden=True, site=site * are_sites_named)
+        host.site, host.lan = site, b"" if are_sites_named else site.encode()
+
+    async def steps():
+        async with fleet.started():
+            await asyncio.sleep(60)
+            return [view.punches for view in fleet.service.describe().devices]
+
+    assert simulate(steps()) == [False] * 9
+
+
 def test_a_pair_that_cannot_link_costs_one_round_little_and_the_next_nothing(tmp_path, simulate):
     fleet = behind(tmp_path, ["home"] * 12)
 

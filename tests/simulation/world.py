@@ -111,6 +111,7 @@ class Host:
     def __init__(self, hosts, name, certificate, rate, latency, hidden=False, site=""):
         self.hosts, self.name, self.certificate = hosts, name, certificate
         self.rate, self.latency, self.hidden, self.site = rate, latency, hidden, site
+        self.lan = b""
         self.plugged, self.fault, self.events, self.links = True, None, None, []
         self.free_at = {True: 0.0, False: 0.0}  # On its LAN, and on its uplink.
         self.disk_latency, self.disk_rate = 0.001, 1e9
@@ -161,7 +162,8 @@ class Host:
                 if made := [link for link in self.links[known:] if link.peer == other.name]:
                     return made[0]
                 is_mutual = self in other.punching and self.name < other.name and other.name not in self.unpunchable
-                if not other.hidden or (is_mutual and "firewall" not in (self.router, other.router)):
+                is_let_in = "firewall" not in (self.router, other.router) or "" != self.site == other.site
+                if not other.hidden or (is_mutual and is_let_in):
                     return None
                 await asyncio.sleep(0.02)
         finally:
