@@ -102,7 +102,8 @@ def test_a_dry_run_shows_the_plan_and_starts_nothing(fleet):
 
     text = fleet.cli("publish", fleet.file(1_000_000), "--dry-run").stdout
 
-    assert all(word in text for word in ("d7", "Expected time", "limited by the"))
+    assert "─ d7" in text
+    assert re.search(r"Expected time: [\d.]+ s, limited by (the \w+ of \w+|all uplinks together)\.", text), text
     assert fleet.view().round == before
 
 
