@@ -8,6 +8,8 @@ from bench.cases.broadcast import OF_BOUND
 from bench.fleet import running
 from bench.net import Link, Net, behind_nat, bound, mixed, sites, uniform
 from bench.results import Figure, case
+from edge_agent.service import greeter
+from treecast_core.relay.links import IDLE_LINK_SECONDS
 
 
 def _rounds(fleet, size, count):
@@ -97,11 +99,11 @@ def limits():
         yield Figure(
             "sent under a limit of 8 Mbit/s, with headers", (net.sent(0) - before) * 8e-6 / seconds, "Mbit/s", 8.4
         )
-        # What happens once must not be scaled up to a day: the round's links closing, and IPv6 looking for a router.
+        # What happens once must not be scaled up to a day: links closing, the greeting, IPv6 looking for a router.
         _restart_coordinator(fleet)
         for host in ("hub", *net.hosts):
             net.run(host, "sysctl", "-qw", "net.ipv6.conf.all.disable_ipv6=1")
-        time.sleep(6)
+        time.sleep(6 + greeter.SPREAD_SECONDS + IDLE_LINK_SECONDS)
         before, cpu, span = net.sent(2) + net.received(2), fleet.cpu_seconds(2), 120
         time.sleep(span)
         daily = (net.sent(2) + net.received(2) - before) * 86400 / span / 1e6
