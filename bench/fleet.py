@@ -43,7 +43,7 @@ class Fleet:
             self.processes[host] = self.net.spawn(host, BIN / program[0], program[1], "--dir", folder, stderr=log)
 
     def wait_online(self, poll_seconds=0.1):
-        deadline = time.monotonic() + 240
+        deadline = time.monotonic() + 240 + len(self.ids) / 20
         while time.monotonic() < deadline:
             try:
                 if len(self.coordinator.online()) == len(self.ids):

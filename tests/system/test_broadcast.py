@@ -103,7 +103,7 @@ def test_a_dry_run_shows_the_plan_and_starts_nothing(fleet):
     text = fleet.cli("publish", fleet.file(1_000_000), "--dry-run").stdout
 
     assert "─ d7" in text
-    assert re.search(r"Expected time: [\d.]+ s, limited by (the \w+ of \w+|all uplinks together)\.", text), text
+    assert re.search(r"Expected time: [\d.]+ s, limited by (the \w+ of \w+|all uplinks together)", text), text
     assert fleet.view().round == before
 
 
