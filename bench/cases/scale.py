@@ -2,6 +2,7 @@
 
 import json
 import time
+from contextlib import suppress
 
 import psutil
 
@@ -10,6 +11,7 @@ from bench.cases.broadcast import OF_BOUND
 from bench.fleet import light_fleet, running
 from bench.net import Net, bound, stop, uniform
 from bench.results import Figure, case
+from coordinator import TreecastError
 from coordinator.planning import planner
 from coordinator.planning.model import Job, Network, Node
 
@@ -60,7 +62,9 @@ def _light_fleet(count):
 
         def until_all_known():
             began = time.monotonic()
-            time.sleep(0.5)
+            with suppress(TreecastError):  # It is still starting.
+                while len(fleet.coordinator.online()) == count:  # It has yet to notice the loss.
+                    time.sleep(0.1)
             fleet.wait_online(poll_seconds=1)
             return time.monotonic() - began
 
