@@ -5,6 +5,8 @@ import re
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
+from treecast_core import __version__
+
 ROOT = Path(__file__).parent.parent
 STORED = ROOT / "bench/results.json"
 PAGE = ROOT / "docs/benchmarks.md"
@@ -27,6 +29,7 @@ class Figure:
     beside: str = ""
     race: dict | None = None  # Seconds by contender, for the chart.
     worst: tuple | None = None  # Where `value` is a median: the worst run, and the most that it may be.
+    release: str = __version__
 
     @property
     def met(self):
@@ -41,7 +44,8 @@ class Figure:
         measured = f"{self.value:.3g} {self.unit}"
         if self.worst:
             measured, target = f"{measured}, worst {self.worst[0]:.3g}", f"{target}, worst ≤ {self.worst[1]:g}"
-        return self.what, measured, target + ("" if self.met else " **missed**"), self.beside
+        what = self.what + " †" * (self.release != __version__)
+        return what, measured, target + ("" if self.met else " **missed**"), self.beside
 
 
 def store(name, figures):

@@ -78,10 +78,10 @@ def whole_round():
     }
     times = "{1:.2f} s, worst {2:.2f}, first round {0:.2f}"
     beside = f"{times.format(*exact)}; Gloo {gloo:.2f} s"
-    yield Figure("CNN, float32, 32 devices", gloo / exact[1], "x Gloo", at_least=1.1, beside=beside, race=race)
+    yield Figure("32 devices, float32", gloo / exact[1], "x Gloo", at_least=1.1, beside=beside, race=race)
     yield Figure("the same", star / exact[1], "x star", at_least=20, beside=f"star {star:.0f} s")
     beside = f"{times.format(*fast)}; Gloo on 16 bits {gloo_16:.2f} s"
-    yield Figure("16 bits down and 8 up", gloo / fast[1], "x Gloo on float32", at_least=3, beside=beside)
+    yield Figure("32 devices, 16 bits down and 8 up", gloo / fast[1], "x Gloo on float32", at_least=3, beside=beside)
 
 
 def _train(fleet, seed, dtype=None, bits=None):
@@ -108,7 +108,7 @@ def fast_accuracy():
     with Net([Link(2000, 2000)] * 17) as net, running(net) as fleet:
         exact, fast = ([_train(fleet, seed, **options) for seed in range(3)] for options in ({}, FAST))
     beside = "; ".join(f"{one:.1f}% against {other:.1f}%" for one, other in zip(fast, exact, strict=True))
-    what = "accuracy that this loses in 20 rounds on 16 devices, mean of three seeds"
+    what = "accuracy that 16 bits down and 8 up lose in 20 rounds on 16 devices, mean of three seeds"
     yield Figure(what, statistics.mean(exact) - statistics.mean(fast), "points", 0.5, beside=beside)
 
 
