@@ -9,7 +9,7 @@ from treecast_core.system.cli import Commands
 @click.group(cls=Commands)
 @click.version_option(package_name="treecast")
 def main() -> None:
-    """Send a model to a fleet of devices about once, down signed trees. Try `treecast demo`."""
+    """Send a model to a fleet of devices, and bring the mean of their updates back. Try `treecast demo`."""
 
 
 for module in (setup, fleet, publish, replies, inspect):
