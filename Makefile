@@ -20,10 +20,11 @@ test: .venv/installed-dev
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy
 	.venv/bin/python -m compileall -q treecast_core coordinator edge_agent  # The tests start hundreds of processes.
-	PYTHONHASHSEED=0 .venv/bin/pytest -q -n 3
+	PYTHONHASHSEED=0 .venv/bin/pytest -q -n 4 --dist worksteal  # Many tests wait more than they work.
 
 test-slow: .venv/installed-bench test-pythons
 	$(call need,nats-server systemd-container debootstrap nftables iproute2,$(call programs,nats-server systemd-nspawn debootstrap nft ip))
+	TREECAST_SEEDS=300 PYTHONHASHSEED=0 .venv/bin/pytest -q -n 2 tests/simulation
 	$(SUDO) .venv/bin/pytest -q -m slow
 
 # conda-forge's Pythons lack some of what Debian's has. The first also brings conda-forge's Mosquitto.

@@ -385,7 +385,7 @@ class Stormy(Training):
         assert await self.take() == {}, "these did not count once the faults had stopped"
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("TREECAST_SEEDS", 60))))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("TREECAST_SEEDS", 40))))
 def test_under_any_faults_the_result_is_exact_and_only_the_faulty_are_missing(seed, tmp_path, simulate):
     random.seed(seed)
     fleet = Stormy(tmp_path, random.Random(seed))

@@ -181,7 +181,7 @@ FAULTS += ["drops", "replay", "rot", "damage a model", "cancel", "rotate", "revo
 FAULTS += ["publish"] * 6
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("TREECAST_SEEDS", 200))))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("TREECAST_SEEDS", 100))))
 def test_no_wrong_byte_no_older_round_and_all_finish_once_faults_stop(seed, tmp_path, monkeypatch, simulate):
     random.seed(seed)
     simulation, commit, add = Simulation(tmp_path, seed), Store.commit, chunk_file.ChunkFile.add

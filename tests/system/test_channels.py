@@ -8,13 +8,13 @@ import sys
 import threading
 
 import numpy
-import psutil
 import pytest
 
 from coordinator import UsageError
 from edge_agent import Models
 from tests.folders import random_tree, read_model, write_tree
 from tests.harness import damage, mount_disk, until
+from tests.harness.processes import is_running
 
 TREE = {"config.json": b"{}", "bin/run.sh": b"#!/bin/sh", "empty/inner": None, "nothing": b"", "é x/ü": b"text"}
 PICKY = """
@@ -230,13 +230,6 @@ def test_a_command_that_hangs_or_spoils_the_model_accepts_nothing(make_fleet, sc
 
     assert (words in result.missing["d1"], fleet.latest("d1")) == (True, None)
     until(lambda: not (child.exists() and is_running(int(child.read_text()))))
-
-
-def is_running(process):
-    try:
-        return psutil.Process(process).status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
 
 
 def test_a_model_whose_trial_was_cut_short_is_tried_again_with_no_second_transfer(make_fleet, monkeypatch):

@@ -14,6 +14,7 @@ import pytest
 
 from edge_agent.service import runner
 from edge_agent.service.runner import run_command
+from tests.harness.processes import descendants
 
 
 @pytest.fixture(params=["child", "service"])
@@ -104,7 +105,7 @@ def test_a_command_that_ignores_the_request_to_stop_is_killed(monkeypatch):
         asyncio.run(asyncio.wait_for(run_command(["sh", "-c", "trap '' TERM; exec sleep 31"], {}), 0.3))
 
     assert time.monotonic() - began < 20
-    assert not [child for child in psutil.Process().children() if child.name() == "sleep"]
+    assert "sleep" not in descendants(psutil.Process()).values()
 
 
 def test_without_its_service_the_command_does_not_run_beside_the_key(tmp_path, monkeypatch):

@@ -15,6 +15,7 @@ from coordinator.admin import apparmor, mosquitto
 from coordinator.server import broker
 from coordinator.settings import CoordinatorSettings
 from tests.harness import run, until
+from tests.harness.processes import descendants, is_running
 from treecast_core.errors import TreecastError
 from treecast_core.system import libc
 from treecast_core.system.files import write_atomically
@@ -132,15 +133,8 @@ def test_a_file_is_written_on_a_disk_that_keeps_no_modes_or_owners(tmp_path, mon
 
 
 def test_a_killed_demo_leaves_nothing_running(tmp_path):
-    def is_running(process):
-        try:
-            return process.status() != psutil.STATUS_ZOMBIE
-        except psutil.NoSuchProcess:
-            return False
-
     demo = psutil.Popen([sys.executable, "-m", "coordinator", "demo"], env=os.environ | {"TMPDIR": str(tmp_path)})
-    until(lambda: any(child.children() for child in demo.children() if "serve" in child.cmdline()))
-    children = until(lambda: len(found := demo.children(recursive=True)) >= 10 and found)
+    children = until(lambda: len(found := descendants(demo)) >= 10 and "mosquitto" in found.values() and found)
 
     demo.send_signal(signal.SIGKILL)
     demo.wait()
@@ -149,4 +143,4 @@ def test_a_killed_demo_leaves_nothing_running(tmp_path):
         until(lambda: not any(map(is_running, children)))
     finally:
         for child in filter(is_running, children):
-            child.kill()
+            os.kill(child, signal.SIGKILL)

@@ -9,6 +9,7 @@ import psutil
 import pytest
 
 from tests.harness import free_port, run, until
+from tests.harness.processes import is_running
 
 ROOT = Path(__file__).parents[2]
 
@@ -75,7 +76,7 @@ def test_serve_restarts_its_mosquitto_and_never_leaves_it_behind(make_fleet):
 
     (mosquitto,) = serve.children()
     serve.kill()
-    until(lambda: not mosquitto.is_running() or mosquitto.status() == psutil.STATUS_ZOMBIE)
+    until(lambda: not is_running(mosquitto.pid))
 
 
 def test_a_device_enrolled_while_serve_runs_takes_part_under_an_announced_name(make_fleet):
